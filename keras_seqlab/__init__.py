@@ -1,0 +1,8 @@
+"""Recurrent networks, Transformers and BERT for Keras 3."""
+
+# The backend comes first: it explains a framework that is missing.
+from keras_seqlab import _backend  # noqa: F401  # isort: skip
+from keras_seqlab import data
+
+__version__ = "0.1.0.dev0"
+__all__ = ["data"]
