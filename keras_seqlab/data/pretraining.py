@@ -1,0 +1,302 @@
+"""Batches for BERT's two pretraining tasks."""
+
+import copy
+import dataclasses
+import math
+import operator
+import warnings
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_seqlab.data import _checks, _masking, _pairs, _rows
+from keras_seqlab.data._order import EpochCounter, Permutation
+from keras_seqlab.data._rows import Batch
+from keras_seqlab.data._store import PIECE, WORD, Segmenter, TokenStore, tokenize_corpus
+from keras_seqlab.data.corpus import CorpusLike, as_corpus
+from keras_seqlab.data.tokenizer import WordPieceTokenizer
+
+_SPLIT, _ORDER, _DRAWS = range(3)  # one random stream for each purpose
+_DOCUMENTS_REMEDY = (
+    "Put a blank line between documents, or read one document a line with "
+    "`Corpus(path, lines_are_documents=True)`"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    sequence_length: int
+    batch_size: int
+    seed: int
+    next_sentence: bool
+    mask_rate: float
+    max_predictions: int | None
+    whole_words: bool
+    short_sequence_rate: float
+    fixed_masks: bool
+
+    def __post_init__(self) -> None:
+        _checks.integer("sequence_length", self.sequence_length, minimum=5 if self.next_sentence else 4)
+        _checks.integer("batch_size", self.batch_size, minimum=1)
+        _checks.integer("seed", self.seed, minimum=0)
+        _checks.probability("mask_rate", self.mask_rate, strict=True)
+        _checks.probability("short_sequence_rate", self.short_sequence_rate)
+        if self.max_predictions is not None:
+            _checks.integer("max_predictions", self.max_predictions, minimum=1)
+        for name in ("next_sentence", "whole_words", "fixed_masks"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise TypeError(f"`{name}` must be True or False here. Received: {getattr(self, name)!r}.")
+
+    @property
+    def room(self) -> int:
+        """The tokens of text that fit in a row, beside `[CLS]` and `[SEP]`."""
+        return self.sequence_length - (3 if self.next_sentence else 2)
+
+    @property
+    def slots(self) -> int:
+        return self.max_predictions or math.ceil(self.mask_rate * self.sequence_length)
+
+
+class PretrainingDataset(keras.utils.PyDataset):
+    """Masked-token and next-sentence batches for `model.fit`, drawn anew each epoch.
+
+    The corpus is tokenized once and cut into spans that each fill at most a row. An epoch visits every span
+    once, in random order. Each batch is `(x, y, weights)`, and all have the same shapes:
+
+    - `x`: `token_ids`, `segment_ids` and `padding_mask`, each `(batch, sequence_length)`; `mask_positions`,
+      `(batch, max_predictions)`.
+    - `y`: `mlm`, the ids to predict, `(batch, max_predictions)`; `nsp`, `(batch,)`, 0 where B follows A and 1
+      where B is from another document.
+    - `weights`: `mlm` and `nsp`, shaped like `y`: 1 for a real target, 0 for an unused slot or a filler row.
+
+    Args:
+        corpus: A file, a folder, a list of files, or a `Corpus`.
+        tokenizer: The `WordPieceTokenizer` of the model.
+        sequence_length: Tokens in a row, `[CLS]` and `[SEP]` included.
+        batch_size: Rows in a batch.
+        seed: With the epoch and the index, it fixes a batch.
+        next_sentence: Whether rows are sentence pairs. If not, `y` and `weights` have no `nsp`.
+        mask_rate: The share of a row to predict.
+        max_predictions: The most tokens to predict in a row. By default, `mask_rate` of a full row.
+        whole_words: Whether a word's pieces are chosen together. True goes by the `##` marks. For Chinese,
+            pass a function from a sentence to its words, such as `jieba.lcut`.
+        short_sequence_rate: The share of rows that stop early, at a random length.
+        fixed_masks: For evaluation: every epoch is the same, in corpus order, and no row stops early.
+        verbose: Whether to show progress.
+        **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
+
+    Example:
+        ```python
+        train, held_out = PretrainingDataset("corpus.txt", tokenizer, sequence_length=64).split(0.1)
+        model.fit(train, validation_data=held_out, epochs=3)
+        ```
+    """
+
+    def __init__(
+        self,
+        corpus: CorpusLike,
+        tokenizer: WordPieceTokenizer,
+        *,
+        sequence_length: int = 128,
+        batch_size: int = 32,
+        seed: int = 0,
+        next_sentence: bool = True,
+        mask_rate: float = 0.15,
+        max_predictions: int | None = None,
+        whole_words: bool | Segmenter = False,
+        short_sequence_rate: float = 0.1,
+        fixed_masks: bool = False,
+        verbose: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(tokenizer, WordPieceTokenizer):
+            raise TypeError(
+                f"`tokenizer` must be a WordPieceTokenizer. Received: {_checks.brief(tokenizer)}. "
+                "Get one from `WordPieceTokenizer.train` or `WordPieceTokenizer.from_pretrained`."
+            )
+        options = _Options(
+            sequence_length=sequence_length,
+            batch_size=batch_size,
+            seed=seed,
+            next_sentence=next_sentence,
+            mask_rate=mask_rate,
+            max_predictions=max_predictions,
+            whole_words=True if callable(whole_words) else whole_words,
+            short_sequence_rate=short_sequence_rate,
+            fixed_masks=fixed_masks,
+        )
+        self.tokenizer = tokenizer
+        self._is_ordinary = np.ones(tokenizer.vocabulary_size, bool)
+        self._is_ordinary[list(tokenizer.special_token_ids)] = False
+        self._ordinary_ids = np.flatnonzero(self._is_ordinary)
+
+        segmenter = whole_words if callable(whole_words) else None
+        store = tokenize_corpus(as_corpus(corpus), tokenizer, segmenter=segmenter, verbose=verbose)
+        if (unknown := store.counts[tokenizer.unk_token_id] / len(store.ids)) > 0.2:
+            warnings.warn(
+                f"{unknown:.0%} of the corpus's tokens are unknown to the tokenizer, and cannot be learned. "
+                "Use a tokenizer trained on this kind of text.",
+                stacklevel=2,
+            )
+        if next_sentence:
+            _check_pairs_exist(store)
+        self._set_up(store, options)
+
+    def __len__(self) -> int:
+        return math.ceil(self.num_rows / self._options.batch_size)
+
+    def __getitem__(self, index: int) -> tuple[Batch, Batch, Batch]:
+        return self.batch(self._epochs.serve(), index)
+
+    def batch(self, epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
+        """Returns `(x, y, weights)`. It depends on the text, the options and these two numbers alone."""
+        epoch = _checks.integer("epoch", epoch, minimum=0)
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no batch {index}: the indices run from 0 to {len(self) - 1}.")
+        options, store, index = self._options, self._store, int(index) % len(self)
+
+        # Spread the shortfall over all batches: a last batch of one row would count as much as a full one.
+        rows = np.arange(index * self.num_rows // len(self), (index + 1) * self.num_rows // len(self))
+        rng = self._rng(_DRAWS, 0 if options.fixed_masks else epoch, index)
+        if not options.fixed_masks:
+            rows = np.fromiter(map(Permutation(self.num_rows, self._rng(_ORDER, epoch)), rows.tolist()), int)
+        spans = _pairs.Ranges(self._edges[rows], self._edges[rows + 1])
+        if not options.fixed_masks:
+            spans = _pairs.shorten(store, spans, options.room, options.short_sequence_rate, rng)
+        if not options.next_sentence:
+            return self._masked_batch([spans], rng)
+
+        first, second, is_random = _pairs.draw_pairs(store, spans, options.room, rng)
+        x, y, weights = self._masked_batch([first, second], rng)
+        y["nsp"] = np.zeros(options.batch_size, np.int32)
+        weights["nsp"] = np.zeros(options.batch_size, np.float32)
+        y["nsp"][: len(rows)], weights["nsp"][: len(rows)] = is_random, second.stops > second.starts
+        return x, y, weights
+
+    def split(self, fraction: float) -> tuple[Self, Self]:
+        """Holds out a random `fraction` of the documents, and returns `(train, held_out)`.
+
+        The held-out part has fixed masks. Neither part sees the other's text, not even as a random B.
+        """
+        fraction = _checks.probability("fraction", fraction, strict=True)
+        total, least = self._store.num_documents, 2 if self._options.next_sentence else 1
+        if total < 2 * least:
+            raise ValueError(
+                f"A split by document needs {least} on each side, but the corpus has {total} in all. "
+                f"{_DOCUMENTS_REMEDY}."
+            )
+        count = min(max(round(fraction * total), least), total - least)
+        rank = Permutation(total, self._rng(_SPLIT))
+        train = self._store.select(lambda document: rank(document) >= count)
+        held_out = self._store.select(lambda document: rank(document) < count)
+        fixed = dataclasses.replace(self._options, fixed_masks=True)
+        return self._derive(train, self._options), self._derive(held_out, fixed)
+
+    def with_options(self, **changes: Any) -> Self:
+        """Returns the same text under other options, at epoch 0, without tokenizing it again.
+
+        It takes the constructor's options from `sequence_length` to `fixed_masks`. Word boundaries stay as
+        they were found, so `whole_words` is True or False here.
+        """
+        names = [field.name for field in dataclasses.fields(_Options)]
+        if unknown := sorted(changes.keys() - names):
+            raise TypeError(f"Unknown options {unknown}. Choose from {names}.")
+        options = dataclasses.replace(self._options, **changes)
+        if options.next_sentence and not self._options.next_sentence:
+            _check_pairs_exist(self._store)
+        return self._derive(self._store, options)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that `data[index]` draws from. `fit` advances it; set it to `initial_epoch` to resume."""
+        return self._epochs.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epochs = EpochCounter(_checks.integer("epoch", epoch, minimum=0))
+
+    @property
+    def sequence_length(self) -> int:
+        """Tokens in a row."""
+        return self._options.sequence_length
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in a batch, fillers included."""
+        return self._options.batch_size
+
+    @property
+    def num_rows(self) -> int:
+        """Real rows in an epoch."""
+        return len(self._edges) - 1
+
+    @property
+    def token_counts(self) -> np.ndarray:
+        """`(vocabulary_size,)`, how often each token occurs in this dataset's own text."""
+        return self._store.counts.copy()
+
+    def on_epoch_begin(self) -> None:
+        self._epochs.begin()
+
+    def on_epoch_end(self) -> None:
+        self._epochs.end(len(self))
+
+    def _set_up(self, store: TokenStore, options: _Options) -> None:
+        self._store, self._options, self._epochs = store, options, EpochCounter()
+        self._edges = _pairs.cut_spans(store, options.room)
+
+    def _derive(self, store: TokenStore, options: _Options) -> Self:
+        derived = copy.copy(self)
+        derived._set_up(store, options)
+        return derived
+
+    def _rng(self, purpose: int, *key: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._options.seed, spawn_key=(purpose, *key)))
+
+    def _masked_batch(
+        self, segments: list[_pairs.Ranges], rng: np.random.Generator
+    ) -> tuple[Batch, Batch, Batch]:
+        options, tokenizer = self._options, self.tokenizer
+        edges = np.transpose(segments, (2, 0, 1)).tolist()  # (rows, segments, start and stop)
+
+        def lay_out(values: np.ndarray, *, cls: int, sep: int, pad: int) -> Batch:
+            rows = [[values[start:stop] for start, stop in row if stop > start] for row in edges]
+            rows += [[values[:0]]] * (options.batch_size - len(rows))  # fillers: `[CLS] [SEP]`
+            return _rows.lay_out(rows, options.sequence_length, cls=cls, sep=sep, pad=pad)
+
+        x = lay_out(
+            self._store.ids,
+            cls=tokenizer.cls_token_id,
+            sep=tokenizer.sep_token_id,
+            pad=tokenizer.pad_token_id,
+        )
+        ids = x["token_ids"]
+        word_starts = np.ones(ids.shape, bool)
+        if options.whole_words:
+            word_starts = lay_out(self._store.boundaries, cls=WORD, sep=WORD, pad=WORD)["token_ids"] != PIECE
+
+        wanted = np.clip(np.round(options.mask_rate * x["padding_mask"].sum(axis=1)), 1, options.slots)
+        chosen = _masking.choose_positions(word_starts, self._is_ordinary[ids], wanted, rng)
+        targets, counts = ids[chosen], chosen.sum(axis=1)
+        ids[chosen] = _masking.corrupt(targets, tokenizer.mask_token_id, self._ordinary_ids, rng)
+
+        x["mask_positions"] = _masking.into_slots(chosen.nonzero()[1].astype(np.int32), counts, options.slots)
+        y = {"mlm": _masking.into_slots(targets, counts, options.slots)}
+        weights = {"mlm": _masking.into_slots(np.ones(len(targets), np.float32), counts, options.slots)}
+        return x, y, weights
+
+
+def _check_pairs_exist(store: TokenStore) -> None:
+    switch_off = "pass `next_sentence=False` to both the dataset and the model"
+    if store.num_documents == 1:
+        raise ValueError(
+            "The corpus is a single document, but next-sentence prediction draws its random sentences from "
+            f"other documents. {_DOCUMENTS_REMEDY}; or {switch_off}."
+        )
+    if store.num_sentences == store.num_documents:
+        raise ValueError(
+            f"Each of the corpus's {store.num_documents} documents is one sentence, so none has a next "
+            f"sentence to predict. Keep blank lines only between documents, or {switch_off}."
+        )
