@@ -26,22 +26,20 @@ def load(
     source: PathLike, *, revision: str | None, lowercase: bool | None
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """Returns the pipeline, and the spelling of each special token."""
+    path = find_file(source, "tokenizer.json", "vocab.txt", revision=revision)
+    if path is None:
+        raise FileNotFoundError(
+            f"'{source}' has neither tokenizer.json nor vocab.txt{f' at {revision!r}' if revision else ''}. "
+            "Load the tokenizer of the model that it was trained from, or save one with `save_pretrained`."
+        )
 
-    def find(filename: str) -> Path | None:
-        return find_file(source, filename, revision=revision)
+    def settings(filename: str) -> dict[str, Any]:
+        return read_json(find_file(source, filename, revision=revision, optional=True))
 
-    config = read_json(find("tokenizer_config.json"))
+    config = settings("tokenizer_config.json")
     if lowercase is not None:
         config["do_lower_case"] = lowercase
-    if path := find("tokenizer.json"):
-        pipeline = _read_pipeline(path)
-    elif path := find("vocab.txt"):
-        pipeline = _read_vocabulary(path, config)
-    else:
-        raise FileNotFoundError(
-            f"'{source}' has neither tokenizer.json nor vocab.txt. Load the tokenizer from the model that "
-            "this one was trained from, or save one there with `tokenizer.save_pretrained`."
-        )
+    pipeline = _read_vocabulary(path, config) if path.name == "vocab.txt" else _read_pipeline(path)
     # As in `transformers`, the configuration overrules tokenizer.json.
     if isinstance(pipeline.normalizer, normalizers.BertNormalizer):
         for attribute, key in _NORMALIZER_KEYS.items():
@@ -50,8 +48,8 @@ def load(
 
     added = {int(index): entry for index, entry in config.get("added_tokens_decoder", {}).items()}
     if "added_tokens_decoder" not in config:  # older releases keep these in files of their own
-        config |= read_json(find("special_tokens_map.json"))
-        added = {index: {"content": token} for token, index in read_json(find("added_tokens.json")).items()}
+        config |= settings("special_tokens_map.json")
+        added = {index: {"content": token} for token, index in settings("added_tokens.json").items()}
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
     extra = [_spelling(token) for token in (extra.values() if isinstance(extra, dict) else extra)]
     _add_tokens(pipeline, added, extra, source)
@@ -67,6 +65,9 @@ def save(pipeline: tokenizers.Tokenizer, special: Mapping[str, str], folder: Pat
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
         **special,
+        "additional_special_tokens": [
+            token.content for _, token in added if token.special and token.content not in special.values()
+        ],
         # With this key present, readers ignore the older files that an earlier save may have left.
         "added_tokens_decoder": {
             index: {"content": token.content} | {flag: getattr(token, flag) for flag in _ADDED_TOKEN_FLAGS}
@@ -108,9 +109,10 @@ def _read_vocabulary(path: Path, config: Mapping[str, Any]) -> tokenizers.Tokeni
         raise ValueError(f"'{path}' belongs to a {kind}, which splits text its own way. Choose a BERT model.")
     try:
         # Not `splitlines`: published vocabularies hold U+2028 as a token.
-        vocabulary = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+        lines = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
     except UnicodeError as error:
         raise ValueError(f"'{path}' is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    vocabulary = [line.rstrip(" \t") for line in lines]
     if "do_lower_case" not in config and "The" in vocabulary:
         warnings.warn(
             f"'{path}' has capitals, but nothing beside it says that it is cased, so text is lowercased, as "

@@ -110,6 +110,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         verbose: bool = True,
         **kwargs: Any,
     ) -> None:
+        _refuse_unknown(kwargs, "verbose", "workers", "use_multiprocessing", "max_queue_size")
         super().__init__(**kwargs)
         if not isinstance(tokenizer, WordPieceTokenizer):
             raise TypeError(
@@ -200,9 +201,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         It takes the constructor's options from `sequence_length` to `fixed_masks`. Word boundaries stay as
         they were found, so `whole_words` is True or False here.
         """
-        names = [field.name for field in dataclasses.fields(_Options)]
-        if unknown := sorted(changes.keys() - names):
-            raise TypeError(f"Unknown options {unknown}. Choose from {names}.")
+        _refuse_unknown(changes)
         options = dataclasses.replace(self._options, **changes)
         if options.next_sentence and not self._options.next_sentence:
             _check_pairs_exist(self._store)
@@ -286,6 +285,12 @@ class PretrainingDataset(keras.utils.PyDataset):
         y = {"mlm": _masking.into_slots(targets, counts, options.slots)}
         weights = {"mlm": _masking.into_slots(np.ones(len(targets), np.float32), counts, options.slots)}
         return x, y, weights
+
+
+def _refuse_unknown(given: dict[str, Any], *other_names: str) -> None:
+    names = [*(field.name for field in dataclasses.fields(_Options)), *other_names]
+    if unknown := sorted(given.keys() - names):
+        raise TypeError(f"Unknown options {unknown}. Choose from {names}.")
 
 
 def _check_pairs_exist(store: TokenStore) -> None:
