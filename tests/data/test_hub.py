@@ -1,0 +1,106 @@
+"""Finding files through the real client, against a stand-in for the Hub on the loopback address."""
+
+import functools
+import hashlib
+import http.server
+import threading
+
+import huggingface_hub
+import pytest
+
+from keras_seqlab._hub import find_file
+from keras_seqlab.data import WordPieceTokenizer
+
+VOCABULARY = b"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
+REVISIONS = {"main": VOCABULARY + b"new\n", "v1": VOCABULARY + b"old\n"}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves a vocab.txt for "hub/bert" as the Hub does, and for "mirror/bert" as a mirror does."""
+
+    def do_HEAD(self):
+        _, owner, model, _, revision, filename = self.path.split("/")
+        content = REVISIONS.get(revision, b"")
+        digest = hashlib.sha1(content).hexdigest()
+        if model != "bert":
+            status, code = (403, "GatedRepo") if model == "gated" else (401, "RepoNotFound")
+        elif not content:
+            status, code = 404, "RevisionNotFound"
+        else:
+            status, code = (200, "") if filename == "vocab.txt" else (404, "EntryNotFound")
+        headers = {"X-Error-Code": code, "X-Repo-Commit": digest, "ETag": digest}
+        if owner == "mirror" and status != 200:
+            status, headers = 403 if status == 401 else status, {}
+        body = content if status == 200 else b""
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = functools.partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["hub/bert", "mirror/bert"])
+def test_revisions_download_and_then_load_offline(name, monkeypatch):
+    assert find_file(name, "config.json") is None
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert WordPieceTokenizer.from_pretrained(name).vocabulary[-1] == "new"
+        assert WordPieceTokenizer.from_pretrained(name, revision="v1").vocabulary[-1] == "old"
+
+
+def test_offline_a_file_never_fetched_differs_from_one_known_to_be_missing(monkeypatch):
+    assert find_file("hub/bert", "config.json") is None
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert find_file("hub/bert", "config.json") is None
+    assert find_file("hub/bert", "vocab.txt", optional=True) is None
+    with pytest.raises(ConnectionError, match=r"'vocab\.txt' of 'hub/bert'.*not cached.*HF_HUB_OFFLINE"):
+        find_file("hub/bert", "config.json", "vocab.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "error", "message"),
+    [
+        ("hub/typo", None, FileNotFoundError, "'hub/typo' is neither a folder nor a model"),
+        ("mirror/typo", None, FileNotFoundError, "'mirror/typo' is neither a folder nor a model"),
+        ("./no/such/folder", None, FileNotFoundError, "neither a folder nor a model"),
+        ("", None, FileNotFoundError, "neither a folder nor a model"),
+        ("hub/bert", "v9", FileNotFoundError, "no `revision` 'v9'"),
+        ("mirror/bert", "v9", FileNotFoundError, "at 'v9'"),
+        ("hub/gated", None, PermissionError, "gated.*HF_TOKEN"),
+    ],
+)
+def test_what_cannot_be_fetched_is_named(name, revision, error, message):
+    with pytest.raises(error, match=message):
+        WordPieceTokenizer.from_pretrained(name, revision=revision)
+
+
+def test_a_local_folder(tmp_path):
+    (tmp_path / "b.txt").touch()
+    assert find_file(tmp_path, "a.txt", "b.txt") == tmp_path / "b.txt"
+    assert find_file(str(tmp_path), "a.txt") is None
+    with pytest.raises(NotADirectoryError, match="Pass the folder"):
+        find_file(tmp_path / "b.txt", "b.txt")
+    with pytest.raises(FileNotFoundError, match="There is no folder"):
+        find_file(tmp_path / "missing", "b.txt")
+    with pytest.raises(ValueError, match=r"local folder.*'v1'"):
+        find_file(tmp_path, "b.txt", revision="v1")
