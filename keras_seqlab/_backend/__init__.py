@@ -1,0 +1,48 @@
+"""The few things that `keras.ops` cannot do alike on every framework.
+
+`scan(step, carry, sequences, reverse=False)`
+    Runs `carry, outputs = step(carry, slices)` along the first axis of the nested `sequences`, and
+    returns the last carry and the stacked outputs. `reverse` walks from the end and stacks in place.
+`@holds_a_loop`
+    Keeps a function away from a compiler that would unroll its loop.
+`values(tensor)`
+    The tensor as a NumPy array, or None inside compiled code, where it has no values yet.
+`is_shape_probe(tensor)`
+    Whether Keras made the tensor up, sizes included, to infer shapes.
+`require_batch_size(tensor, size, message)`
+    The tensor, after a check at run time where compiled code leaves the batch size open.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+_EXTRAS = {"tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax", "torch": "torch"}
+
+try:
+    import keras
+except ModuleNotFoundError as error:
+    if error.name not in _EXTRAS:
+        raise
+    raise ModuleNotFoundError(
+        f"Keras is set to the '{_EXTRAS[error.name]}' backend, which is not installed. Install the extra "
+        f"`keras-seqlab[{_EXTRAS[error.name]}]`, or set the environment variable KERAS_BACKEND to the "
+        "backend you have (tensorflow, jax or torch) before Keras is imported.",
+        name=error.name,
+    ) from error
+
+if keras.backend.backend() not in _EXTRAS:
+    raise ImportError(
+        f"keras_seqlab does not run on the '{keras.backend.backend()}' backend. "
+        "Set KERAS_BACKEND to tensorflow, jax or torch."
+    )
+
+if TYPE_CHECKING:
+    from keras_seqlab._backend import _jax as _framework
+else:
+    _framework = importlib.import_module(f"{__name__}._{keras.backend.backend()}")
+
+holds_a_loop = _framework.holds_a_loop
+scan = _framework.scan
+values = _framework.values
+is_shape_probe = _framework.is_shape_probe
+require_batch_size = _framework.require_batch_size

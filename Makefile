@@ -1,0 +1,60 @@
+# Each target builds the virtual environment that it needs.
+PYTHON ?= python3
+KERAS_BACKEND ?= tensorflow
+BACKENDS := tensorflow jax torch
+
+DEV := .venv
+# KerasHub imports on Keras 3.15 only, so its tests and the benchmarks have an environment of their own.
+HUB := .venv-keras315
+DEMO := .venv-$(KERAS_BACKEND)
+
+# The backends run side by side, on one thread each.
+PYTEST = KERAS_BACKEND=$* OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -p no:cacheprovider $(ARGS)
+SIDE_BY_SIDE = $(MAKE) --no-print-directory --keep-going --output-sync=target --jobs=3
+
+.PHONY: demo test test-keras315 test-slow lint bench
+
+demo: $(DEMO)/installed
+	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python examples/pretrain_bert.py $(ARGS)
+
+test: $(DEV)/installed
+	@$(SIDE_BY_SIDE) $(BACKENDS:%=quick-%)
+
+test-keras315: $(HUB)/installed
+	@$(SIDE_BY_SIDE) $(BACKENDS:%=keras315-%)
+
+test-slow: $(DEV)/installed
+	@$(SIDE_BY_SIDE) $(BACKENDS:%=slow-%)
+
+quick-%: $(DEV)/installed
+	$(call PYTEST,$(DEV))
+
+keras315-%: $(HUB)/installed
+	$(call PYTEST,$(HUB)) -m "(contract or keras_hub) and not slow"
+
+slow-%: $(DEV)/installed
+	$(call PYTEST,$(DEV)) -m slow
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports --no-cache --no-logo
+
+bench: $(HUB)/installed
+	$(HUB)/bin/python -m benchmarks.run $(ARGS)
+
+define install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(1)
+	touch $@
+endef
+
+$(DEV)/installed: pyproject.toml
+	$(call install,--editable ".[dev]" && $(@D)/bin/python -m pip install --quiet --upgrade --no-deps keras)
+
+$(HUB)/installed: pyproject.toml
+	$(call install,--editable ".[dev]" --editable ".[keras-nlp]" keras==3.15.1)
+
+.venv-%/installed: pyproject.toml
+	$(call install,--editable ".[$*]" $(if $(filter torch,$*),torch==2.13.0))

@@ -1,0 +1,59 @@
+"""TensorFlow. The package's docstring says what each function does."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_seqlab._backend._eager import python_scan
+from keras_seqlab._types import Function, Nested, ScanStep, Tensor
+
+
+def holds_a_loop(function: Function) -> Function:
+    return function
+
+
+def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False) -> tuple[Nested, Nested]:
+    if tf.executing_eagerly():
+        return python_scan(step, carry, sequences, reverse, tf.unstack, tf.stack)
+
+    first = tf.nest.flatten(sequences)[0]
+    steps = first.shape[0] or tf.shape(first)[0]
+
+    def array_of(element: Tensor) -> tf.TensorArray:
+        return tf.TensorArray(element.dtype, size=steps, element_shape=element.shape)
+
+    # This step only shows the outputs' structure. Nothing reads it, so it is pruned.
+    _, sample = step(carry, tf.nest.map_structure(lambda x: x[0], sequences))
+    inputs = tf.nest.map_structure(lambda x: array_of(x[0]).unstack(x), sequences)
+
+    def body(count: Tensor, old: Nested, arrays: Nested) -> tuple[Tensor, Nested, Nested]:
+        time = steps - 1 - count if reverse else count
+        new, outputs = step(old, tf.nest.map_structure(lambda array: array.read(time), inputs))
+        for before, after in zip(tf.nest.flatten(old), tf.nest.flatten(new), strict=True):
+            after.set_shape(before.shape)
+        return count + 1, new, tf.nest.map_structure(lambda array, y: array.write(time, y), arrays, outputs)
+
+    def stack(array: tf.TensorArray) -> Tensor:
+        stacked = array.stack()
+        stacked.set_shape(first.shape[:1].concatenate(array.element_shape))
+        return stacked
+
+    _, carry, arrays = tf.while_loop(
+        lambda count, *_: count < steps,
+        body,
+        (0, carry, tf.nest.map_structure(array_of, sample)),
+        maximum_iterations=steps,  # XLA sizes the gradient's buffers from it
+    )
+    return carry, tf.nest.map_structure(stack, arrays)
+
+
+def values(tensor: Tensor) -> np.ndarray | None:
+    return None if tf.is_symbolic_tensor(tensor) else np.asarray(tensor)
+
+
+def is_shape_probe(tensor: Tensor) -> bool:
+    return False  # unknown sizes stay None
+
+
+def require_batch_size(tensor: Tensor, size: int, message: str) -> Tensor:
+    with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(tensor)[0], size, message=message)]):
+        return tf.ensure_shape(tensor, (size, *tensor.shape[1:]))

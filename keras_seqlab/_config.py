@@ -1,0 +1,15 @@
+"""Helpers for Keras's saving and initializers."""
+
+from typing import Any
+
+import keras
+
+register = keras.saving.register_keras_serializable(package="keras_seqlab")
+
+
+def clone(initializer: Any) -> Any:
+    """A new initializer like this one. One instance would give every weight the same numbers."""
+    initializer = keras.initializers.get(initializer)
+    if not isinstance(initializer, keras.initializers.Initializer):
+        return initializer
+    return type(initializer).from_config(initializer.get_config())

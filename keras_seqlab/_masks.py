@@ -1,0 +1,87 @@
+"""Padding masks: boolean, shaped (batch, time), true at real steps."""
+
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from keras_seqlab import _checks
+from keras_seqlab._types import Tensor
+
+
+def resolve(sequences: Tensor, *candidates: Tensor | None, name: str = "mask") -> Tensor | None:
+    """The first mask among `candidates`, as booleans, checked against `sequences`.
+
+    Keras passes the implicit mask as `mask` when a call has one tensor argument, and as
+    `<argument>_mask` when it has several, so a layer that takes several offers both here.
+    """
+    mask = next((mask for mask in candidates if mask is not None), None)
+    if mask is None:
+        return None
+    mask = ops.convert_to_tensor(mask)
+    if not _checks.shapes_agree(tuple(mask.shape), tuple(sequences.shape[:2])):
+        raise ValueError(
+            f"`{name}` needs the shape (batch, time), here {tuple(sequences.shape[:2])}, and is true at "
+            f"real steps. Received shape {tuple(mask.shape)}."
+        )
+    return ops.cast(mask, "bool")
+
+
+def select(mask: Tensor, real: Tensor, padded: Tensor) -> Tensor:
+    """`real` where `mask`, which covers the leading axes, is true, and `padded` elsewhere."""
+    return ops.where(mask[(..., *[None] * (len(real.shape) - len(mask.shape)))], real, padded)
+
+
+def zero_padding(sequences: Tensor, mask: Tensor | None) -> Tensor:
+    """Zeros at padded steps. It selects, since multiplying would let NaN filler through."""
+    return sequences if mask is None else select(mask, sequences, ops.zeros((), sequences.dtype))
+
+
+def positions(sequences: Tensor, mask: Tensor | None) -> Tensor:
+    """Each real step's place among its row's real steps, and 0 at padding: (batch or 1, time)."""
+    if mask is None:
+        return ops.arange(ops.shape(sequences)[1], dtype="int32")[None]
+    real = ops.cast(mask, "int32")
+    return (ops.cumsum(real, axis=1, dtype="int32") - 1) * real
+
+
+def gather_steps(sequences: Tensor, steps: Tensor) -> Tensor:
+    """`sequences[row, steps[row, k]]` for every row: (batch, k, features)."""
+    batch, time = ops.shape(sequences)[:2]
+    row_starts = ops.arange(batch, dtype="int32")[:, None] * time
+    rows = ops.reshape(sequences, (-1, sequences.shape[-1]))
+    return ops.take(rows, ops.cast(steps, "int32") + row_starts, axis=0)
+
+
+def first_real(sequences: Tensor, mask: Tensor | None) -> Tensor:
+    """Each row's first real step, or step 0 of an empty row: (batch, features)."""
+    if mask is None:
+        return sequences[:, 0]
+    return gather_steps(sequences, ops.argmax(ops.cast(mask, "int32"), axis=1)[:, None])[:, 0]
+
+
+class _Carrier(keras.Layer):
+    """A layer's call is Keras's only public way to read a tensor's mask, or to give it one."""
+
+    def call(self, tensor: Tensor, mask: Tensor | None = None, report: Callable | None = None) -> Tensor:
+        if report is not None:
+            report(mask)
+        return tensor
+
+    def compute_mask(self, tensor: Tensor, previous_mask: Tensor | None) -> Tensor | None:
+        return previous_mask
+
+
+_CARRIER = _Carrier(name="mask_carrier", autocast=False, dtype="float32")
+
+
+def attached_to(tensor: Tensor) -> Tensor | None:
+    """The mask that Keras carries along with `tensor`, if any."""
+    found: list[Tensor | None] = []
+    _CARRIER(ops.convert_to_tensor(tensor), report=found.append)
+    return found[0]
+
+
+def attach(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    """Makes Keras carry `mask` along with `tensor`, which has none yet."""
+    return tensor if mask is None else _CARRIER(tensor, mask=mask)
