@@ -1,0 +1,23 @@
+"""Layers to drop into any Keras model."""
+
+from keras_seqlab.layers.recurrent.base import Recurrent
+from keras_seqlab.layers.recurrent.brnn import BRNN
+from keras_seqlab.layers.recurrent.lstm import LSTM, CoupledLSTM, PeepholeLSTM
+from keras_seqlab.layers.transformer.attention import MultiHeadAttention
+from keras_seqlab.layers.transformer.blocks import TransformerEncoder
+from keras_seqlab.layers.transformer.heads import MaskedLMHead, NextSentenceHead
+from keras_seqlab.layers.transformer.position import LearnedPositionalEncoding, PositionalEncoding
+
+__all__ = [
+    "BRNN",
+    "LSTM",
+    "CoupledLSTM",
+    "LearnedPositionalEncoding",
+    "MaskedLMHead",
+    "MultiHeadAttention",
+    "NextSentenceHead",
+    "PeepholeLSTM",
+    "PositionalEncoding",
+    "Recurrent",
+    "TransformerEncoder",
+]

@@ -1,0 +1,305 @@
+"""The engine under every recurrent layer: the loop, masks, direction, states and dropout."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_seqlab import _backend, _checks, _masks
+from keras_seqlab._types import Nested, Shape, Tensor
+from keras_seqlab.layers.recurrent.cell import Cell
+from keras_seqlab.layers.recurrent.options import RecurrentOptions
+from keras_seqlab.layers.recurrent.state import Memory, StateSpec, check_state
+
+State = tuple[Tensor, ...]
+
+
+@dataclasses.dataclass
+class Run:
+    """Everything that one pass over a batch needs. Time is the first axis of `inputs` and `mask`."""
+
+    inputs: Tensor
+    mask: Tensor | None
+    state: State
+    cell: Cell
+
+
+class Recurrent(RecurrentOptions):
+    """The base of every recurrent layer: `output, state = step(project(x), state)` at each real step.
+
+    A subclass declares its weights and states in `build_cell` and writes its equations in `step`. This
+    class runs the loop, and gives it masks, both directions, initial states, `stateful` and dropout.
+
+    A masked step keeps the state and outputs zeros, whatever it holds and wherever it stands.
+
+    Args:
+        units: The width of the cell.
+        activation, recurrent_activation: The functions for candidates and for gates.
+        use_bias, kernel_*, recurrent_*, bias_*: The initializers, regularizers and constraints of
+            `keras.layers.LSTM`.
+        dropout, recurrent_dropout: The share of inputs, and of fed-back outputs, to drop in training.
+            A sequence keeps one pattern for all its steps.
+        seed: Seeds the dropout.
+        return_sequences: Return every step's output, not only the last real one.
+        return_state: Return the final states after the output.
+        go_backwards: Read from the last step to the first. Outputs and their mask come in that order.
+        stateful: Start each row from the state in which the same row ended the call before.
+        learn_initial_state: Start from trained weights, `initial_<state>`, rather than zeros.
+
+    Call arguments:
+        sequences: (batch, time, features).
+        initial_state: One tensor for each state. It overrides a learned or carried start.
+        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+
+    Returns:
+        (batch, output_dim) or (batch, time, output_dim), followed by the states on request.
+
+    Example:
+        >>> class Elman(ksl.layers.Recurrent):
+        ...     def build_cell(self, input_dim):
+        ...         self.add_kernel((input_dim, self.units))
+        ...         self.add_recurrent_kernel((self.units, self.units))
+        ...         self.add_state("hidden", (self.units,))
+        ...
+        ...     def step(self, projected, state, cell):
+        ...         hidden = self.activation(projected + cell.drop(state[0]) @ cell.recurrent_kernel)
+        ...         return hidden, (hidden,)
+        >>> tuple(Elman(8)(np.ones((2, 5, 3))).shape)
+        (2, 8)
+    """
+
+    # What a cell defines
+
+    def build_cell(self, input_dim: int) -> None:
+        """Adds the weights, with `add_kernel` and its like, and the states, with `add_state`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `build_cell(self, input_dim)`.")
+
+    def step(self, projected: Nested, state: State, cell: Cell) -> tuple[Tensor, State]:
+        """Returns one step's output, (batch, output_dim), and the new states.
+
+        It must be pure: read weights from `cell`, and draw any random numbers in `project`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `step(self, projected, state, cell)`.")
+
+    def project(self, inputs: Tensor, cell: Cell) -> Nested:
+        """The work that needs no state, for all steps at once: `inputs @ kernel + bias`.
+
+        `inputs` is (time, batch, features). The result may be a tuple or dictionary of tensors that lead
+        with time; `step` receives one slice of each.
+        """
+        projected = ops.matmul(inputs, cell.kernel)
+        return projected + cell.bias if "bias" in cell.weights else projected
+
+    def step_weights(self) -> dict[str, Tensor]:
+        """The tensors that `cell` offers. Extend it to slice or mask a weight once, before the loop."""
+        return {weight.name: ops.cast(weight, self.compute_dtype) for weight in self.weights}
+
+    @property
+    def output_dim(self) -> int:
+        """The width of a step's output."""
+        return self.units
+
+    def add_state(self, name: str, shape: Shape, dtype: str | None = None) -> None:
+        """Declares the next state, whose `shape` leaves out the batch axis. It starts at zero.
+
+        Give a counter the dtype "int32": in bfloat16 it would stall at 256.
+        """
+        self._state_specs.append(StateSpec(name, tuple(shape), dtype))
+
+    # The layer
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(units, **kwargs)
+        self._state_specs: list[StateSpec] = []
+        self._memory: Memory | None = None
+
+    def build(self, sequences_shape: Shape) -> None:
+        if self.built:
+            return
+        self._input_dim = _checks.sequence_shape(self, sequences_shape)
+        self.build_cell(self._input_dim)
+        if not self._state_specs:
+            raise ValueError(f"{type(self).__name__}.build_cell must declare a state with `add_state`.")
+        for spec in self._state_specs if self.learn_initial_state else ():
+            if keras.backend.is_float_dtype(spec.dtype or self.compute_dtype):
+                self.add_weight(name=f"initial_{spec.name}", shape=spec.shape, initializer="zeros")
+        if self.stateful:
+            self._memory = Memory(self, self._state_specs, sequences_shape[0])
+
+    @_backend.holds_a_loop
+    def call(
+        self,
+        sequences: Tensor,
+        initial_state: Sequence[Tensor] | None = None,
+        mask: Tensor | None = None,
+        training: bool = False,
+        sequences_mask: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ...]:
+        run = self._prepare(
+            sequences, initial_state, _masks.resolve(sequences, mask, sequences_mask), training
+        )
+        state, outputs = self._loop(run)
+        if self._memory is not None:
+            self._memory.write(state)
+        outputs = self._batch_major(outputs, run.mask)
+        if not self.return_sequences:
+            outputs = self._last_real(outputs, run.mask)
+        elif self.go_backwards:
+            outputs = ops.flip(outputs, axis=1)
+        return (outputs, *state) if self.return_state else outputs
+
+    def trace(
+        self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Returns every named gate, every state and the `"output"` at each step: (batch, time, ...).
+
+        Entry `t` belongs to input step `t`, with `go_backwards` too, and is zero at padding. There is no
+        dropout, and a stateful layer does not advance.
+
+        Example:
+            >>> sorted(ksl.layers.LSTM(8).trace(np.ones((2, 5, 3))))
+            ['candidate', 'cell', 'forget_gate', 'hidden', 'input_gate', 'output', 'output_gate']
+        """
+        mask = _masks.attached_to(sequences) if mask is None else mask
+        sequences = ops.cast(sequences, self.compute_dtype)
+        if not self.built:
+            self.build(tuple(sequences.shape))
+        run = self._prepare(sequences, initial_state, _masks.resolve(sequences, mask), training=False)
+        _, trace = self._plain_loop(run, traced=True)
+        return {name: self._batch_major(values, run.mask) for name, values in trace.items()}
+
+    @property
+    def state_size(self) -> list[Shape]:
+        """The shape of each state, without the batch axis. It is known once the layer is built."""
+        return [spec.shape for spec in self._state_specs]
+
+    def reset_state(self) -> None:
+        """Makes a stateful layer start its next call afresh."""
+        if self._memory is not None:
+            self._memory.reset()
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        # `fit` on JAX carries only what this list holds from one batch to the next.
+        memory = getattr(self, "_memory", None)
+        return super().variables + ([*memory.parts, memory.in_use] if memory else [])
+
+    # The loop
+
+    def _prepare(
+        self, sequences: Tensor, initial_state: Sequence[Tensor] | None, mask: Tensor | None, training: bool
+    ) -> Run:
+        _checks.sequence_shape(self, sequences.shape, self._input_dim)
+        if self._memory is not None:
+            sequences = self._memory.check_batch(sequences)
+        weights = self.step_weights()
+        state = self._start(sequences, initial_state, weights)
+        inputs = ops.transpose(_masks.zero_padding(ops.cast(sequences, self.compute_dtype), mask), (1, 0, 2))
+        if training and self.dropout:
+            inputs = inputs * self._dropout_scale(inputs[0], self.dropout)
+        dropping = training and self.recurrent_dropout
+        scale = self._dropout_scale(state[0], self.recurrent_dropout) if dropping else None
+        return Run(
+            inputs, None if mask is None else ops.transpose(mask), state, Cell(weights, bool(training), scale)
+        )
+
+    def _start(self, sequences: Tensor, given: Sequence[Tensor] | None, weights: dict[str, Tensor]) -> State:
+        dtypes = [spec.dtype or self.compute_dtype for spec in self._state_specs]
+        if given is not None:
+            given = tree.flatten(given)
+            check_state(f"`initial_state` of '{self.name}'", given, self._state_specs, sequences.shape[0])
+            return tuple(map(ops.cast, given, dtypes))
+        start = []
+        for spec, dtype in zip(self._state_specs, dtypes, strict=True):
+            zeros = ops.zeros((ops.shape(sequences)[0], *spec.shape), dtype)
+            learned = weights.get(f"initial_{spec.name}")
+            start.append(zeros if learned is None else zeros + ops.cast(learned, dtype))
+        return tuple(start) if self._memory is None else self._memory.read(start)
+
+    def _dropout_scale(self, like: Tensor, rate: float) -> Tensor:
+        return keras.random.dropout(ops.ones_like(like), rate, seed=self.seed_generator)
+
+    def _loop(self, run: Run) -> tuple[State, Tensor]:
+        return self._plain_loop(run)
+
+    def _plain_loop(self, run: Run, traced: bool = False) -> tuple[State, Nested]:
+        """The definition of the layer: the final state, and each step's output or whole trace."""
+        names = [spec.name for spec in self._state_specs]
+
+        def advance(state: State, slices: tuple[Nested, ...]) -> tuple[State, Nested]:
+            projected, *real = slices
+            cell = dataclasses.replace(run.cell, gates={}) if traced else run.cell
+            output, new_state = self.step(projected, state, cell)
+            self._check_step(output, new_state, state)
+            if real:
+                new_state = tuple(
+                    _masks.select(real[0], new, old) for new, old in zip(new_state, state, strict=True)
+                )
+            if cell.gates is not None:
+                output = {**cell.gates, **dict(zip(names, new_state, strict=True)), "output": output}
+            return tuple(new_state), output
+
+        projected = self.project(run.inputs, run.cell)
+        sequences = (projected,) if run.mask is None else (projected, run.mask)
+        return _backend.scan(advance, run.state, sequences, reverse=self.go_backwards)
+
+    def _check_step(self, output: Tensor, new_state: State, state: State) -> None:
+        if (
+            output.shape[-1] != self.output_dim
+            or not isinstance(new_state, tuple | list)
+            or len(new_state) != len(state)
+        ):
+            raise ValueError(
+                f"{type(self).__name__}.step must return an output of width `output_dim` ({self.output_dim}) "
+                f"and a tuple of {len(state)} states. It returned an output of shape {tuple(output.shape)} "
+                f"and the states {tree.map_structure(lambda part: list(part.shape), new_state)}."
+            )
+
+    @staticmethod
+    def _batch_major(values: Tensor, time_major_mask: Tensor | None) -> Tensor:
+        return ops.swapaxes(_masks.zero_padding(values, time_major_mask), 0, 1)
+
+    def _last_real(self, outputs: Tensor, time_major_mask: Tensor | None) -> Tensor:
+        if time_major_mask is None:
+            return outputs[:, 0 if self.go_backwards else -1]
+        mask = ops.transpose(time_major_mask)
+        if self.go_backwards:
+            return _masks.first_real(outputs, mask)
+        last = ops.max(_masks.positions(outputs, None) * ops.cast(mask, "int32"), axis=1, keepdims=True)
+        return _masks.gather_steps(outputs, last)[:, 0]
+
+    # Shapes and masks for Keras
+
+    def compute_output_shape(self, sequences_shape: Shape) -> Shape:
+        batch, time, _ = sequences_shape
+        output = (batch, time, self.output_dim) if self.return_sequences else (batch, self.output_dim)
+        if not self.return_state:
+            return output
+        if not self.built:
+            self.build(sequences_shape)  # the cell declares its states there
+        return (output, *((batch, *spec.shape) for spec in self._state_specs))
+
+    def compute_output_spec(
+        self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, *args: Any, **kwargs: Any
+    ) -> Nested:
+        _checks.sequence_shape(self, sequences.shape, self._input_dim)
+        if initial_state is not None:
+            given = tree.flatten(initial_state)
+            check_state(f"`initial_state` of '{self.name}'", given, self._state_specs, sequences.shape[0])
+        shapes = self.compute_output_shape(sequences.shape)
+        if not self.return_state:
+            return keras.KerasTensor(shapes, self.compute_dtype)
+        dtypes = [None, *(spec.dtype for spec in self._state_specs)]
+        return tuple(
+            keras.KerasTensor(shape, dtype or self.compute_dtype)
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        )
+
+    def compute_mask(self, sequences: Tensor, previous_mask: Tensor | None) -> Nested:
+        if previous_mask is None or not self.return_sequences:
+            return None
+        mask = ops.cast(previous_mask, "bool")
+        mask = ops.flip(mask, axis=1) if self.go_backwards else mask
+        return [mask, *[None] * len(self._state_specs)] if self.return_state else mask

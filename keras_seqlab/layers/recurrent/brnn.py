@@ -1,0 +1,202 @@
+"""Two recurrent layers reading one sequence from both ends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops, tree
+
+from keras_seqlab import _checks, _masks
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Nested, Shape, Tensor
+
+_MERGES: dict[str | None, Callable[[Tensor, Tensor], tuple[Tensor, ...]]] = {
+    "concat": lambda forward, backward: (ops.concatenate([forward, backward], axis=-1),),
+    "sum": lambda forward, backward: (forward + backward,),
+    "mul": lambda forward, backward: (forward * backward,),
+    "ave": lambda forward, backward: ((forward + backward) / 2,),
+    None: lambda forward, backward: (forward, backward),
+}
+_SHARED_OPTIONS = ("return_sequences", "return_state", "stateful")
+
+
+@register
+class BRNN(keras.Layer):
+    """A bidirectional network (Schuster and Paliwal 1997): `y[t] = merge(forward[t], backward[t])`.
+
+    The weights are the forward layer's, then the backward layer's. Padding changes nothing and outputs
+    zeros, around Keras's own recurrent layers too.
+
+    Args:
+        layer: The forward layer: a `Recurrent`, or a stock one such as `keras.layers.GRU`.
+        merge_mode: "concat", "sum", "mul", "ave", or None to return the two outputs apart.
+        backward_layer: A layer with `go_backwards=True`. By default, a new layer configured like `layer`.
+
+    Call arguments:
+        sequences: (batch, time, features).
+        initial_state: The forward layer's states, then the backward layer's.
+        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+
+    Returns:
+        The merged output, in the input's time order. With `return_state` the forward states follow, then
+        the backward ones.
+
+    Example:
+        >>> layer = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(8, return_sequences=True))
+        >>> tuple(layer(np.ones((2, 5, 3))).shape)
+        (2, 5, 16)
+    """
+
+    def __init__(
+        self,
+        layer: keras.Layer,
+        *,
+        merge_mode: str | None = "concat",
+        backward_layer: keras.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _check_recurrent("layer", layer)
+        kwargs.setdefault("dtype", layer.dtype_policy)
+        super().__init__(**kwargs)
+        self.merge_mode = _checks.one_of("merge_mode", merge_mode, _MERGES)
+        self.forward_layer = layer
+        self.backward_layer = _reversed_copy(layer) if backward_layer is None else backward_layer
+        _check_recurrent("backward_layer", self.backward_layer)
+        if layer.go_backwards or not self.backward_layer.go_backwards:
+            raise ValueError(
+                "`layer` needs `go_backwards=False` and `backward_layer` needs `go_backwards=True`. "
+                f"Received: {layer.go_backwards} and {self.backward_layer.go_backwards}"
+            )
+        for option in _SHARED_OPTIONS:
+            forward, backward = getattr(layer, option), getattr(self.backward_layer, option)
+            if forward != backward:
+                raise ValueError(
+                    f"Give both directions the same `{option}`. Received: {forward} and {backward}"
+                )
+            setattr(self, option, forward)
+        for direction in self._directions:
+            direction.supports_masking = True  # or Keras 3.16's own layers warn that they drop the mask
+
+    @property
+    def _directions(self) -> tuple[keras.Layer, keras.Layer]:
+        return self.forward_layer, self.backward_layer
+
+    def build(self, sequences_shape: Shape) -> None:
+        _checks.sequence_shape(self, sequences_shape)
+        widths, state_counts = [], []
+        for direction in self._directions:
+            if not direction.built:
+                direction.build(sequences_shape)
+            shapes = direction.compute_output_shape(sequences_shape)
+            widths.append((shapes[0] if self.return_state else shapes)[-1])
+            state_counts.append(len(direction.state_size))
+        if self.merge_mode not in ("concat", None) and widths[0] != widths[1]:
+            raise ValueError(
+                f"merge_mode='{self.merge_mode}' needs outputs of one width. Received {widths[0]} forward "
+                f"and {widths[1]} backward. Use merge_mode='concat', or equal widths."
+            )
+        self._state_counts = tuple(state_counts)
+
+    def call(
+        self,
+        sequences: Tensor,
+        initial_state: Sequence[Tensor] | None = None,
+        mask: Tensor | None = None,
+        training: bool = False,
+        sequences_mask: Tensor | None = None,
+    ) -> Nested:
+        mask = _masks.resolve(sequences, mask, sequences_mask)
+        sequences = _masks.zero_padding(sequences, mask)
+        forward, backward = (
+            tree.flatten(direction(sequences, initial_state=state, mask=mask, training=training))
+            for direction, state in zip(self._directions, self._split(initial_state), strict=True)
+        )
+        if self.return_sequences:
+            backward[0] = ops.flip(backward[0], axis=1)
+        elif mask is not None:
+            mask = ops.any(mask, axis=1)
+        outputs = [_masks.zero_padding(output, mask) for output in self._merge(forward[0], backward[0])]
+        return _unwrap(*outputs, *forward[1:], *backward[1:])
+
+    def trace(
+        self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, mask: Tensor | None = None
+    ) -> dict[str, dict[str, Tensor]]:
+        """Each direction's `Recurrent.trace`, under "forward" and "backward", in the input's time order."""
+        forward, backward = (
+            direction.trace(sequences, state, mask)
+            for direction, state in zip(self._directions, self._split(initial_state), strict=True)
+        )
+        return {"forward": forward, "backward": backward}
+
+    def reset_state(self) -> None:
+        """Makes stateful directions start their next call afresh."""
+        for direction in self._directions:
+            direction.reset_state()
+
+    def _merge(self, forward: Tensor, backward: Tensor) -> tuple[Tensor, ...]:
+        return _MERGES[self.merge_mode](*(ops.cast(y, self.compute_dtype) for y in (forward, backward)))
+
+    def _split(self, initial_state: Sequence[Tensor] | None) -> tuple[Nested, Nested]:
+        if initial_state is None:
+            return None, None
+        states = tree.flatten(initial_state)
+        forward, backward = self._state_counts
+        if len(states) != forward + backward:
+            raise ValueError(
+                f"`initial_state` of '{self.name}' must hold the {forward} forward states, then the "
+                f"{backward} backward ones. Received {len(states)} tensors."
+            )
+        return states[:forward], states[forward:]
+
+    def compute_output_spec(
+        self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, *args: Any, **kwargs: Any
+    ) -> Nested:
+        forward, backward = (
+            tree.flatten(direction.compute_output_spec(sequences, initial_state=state))
+            for direction, state in zip(self._directions, self._split(initial_state), strict=True)
+        )
+        specs = (*self._merge(forward[0], backward[0]), *forward[1:], *backward[1:])
+        return _unwrap(*(keras.KerasTensor(spec.shape, spec.dtype) for spec in specs))
+
+    def compute_output_shape(self, sequences_shape: Shape) -> Nested:
+        if not self.built:
+            self.build(sequences_shape)
+        specs = self.compute_output_spec(keras.KerasTensor(sequences_shape))
+        return _unwrap(*(spec.shape for spec in tree.flatten(specs)))
+
+    def compute_mask(self, sequences: Tensor, previous_mask: Tensor | None) -> Nested:
+        if previous_mask is None or not self.return_sequences:
+            return None
+        masks = [ops.cast(previous_mask, "bool")] * (1 if self.merge_mode else 2)
+        return _unwrap(*masks, *[None] * (sum(self._state_counts) if self.return_state else 0))
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "layer": keras.saving.serialize_keras_object(self.forward_layer),
+            "backward_layer": keras.saving.serialize_keras_object(self.backward_layer),
+            "merge_mode": self.merge_mode,
+        }
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        layers = {
+            name: keras.saving.deserialize_keras_object(config[name]) for name in ("layer", "backward_layer")
+        }
+        return cls(**config | layers)
+
+
+def _check_recurrent(name: str, layer: Any) -> None:
+    if not isinstance(layer, keras.Layer) or not hasattr(layer, "go_backwards"):
+        raise ValueError(
+            f"`{name}` must be a recurrent layer, such as `ksl.layers.LSTM(64)`. Received: {layer!r}"
+        )
+
+
+def _reversed_copy(layer: keras.Layer) -> keras.Layer:
+    config = layer.get_config() | {"go_backwards": True, "name": f"{layer.name}_backward"}
+    return type(layer).from_config(config)
+
+
+def _unwrap(*results: Any) -> Any:
+    return results[0] if len(results) == 1 else results

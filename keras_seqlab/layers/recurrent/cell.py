@@ -1,0 +1,37 @@
+"""What a recurrent layer's equations may read while they run."""
+
+import dataclasses
+from collections.abc import Callable
+
+from keras_seqlab._types import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """The weights, dropout and gate recorder that `Recurrent.project` and `Recurrent.step` receive.
+
+    Each weight is an attribute under its own name, as in `cell.recurrent_kernel`, and a plain tensor in
+    the compute dtype. `cell.weights` holds the same tensors in a dictionary.
+    """
+
+    weights: dict[str, Tensor]
+    training: bool = False
+    dropout_scale: Tensor | None = None
+    gates: dict[str, Tensor] | None = None
+
+    def __getattr__(self, name: str) -> Tensor:
+        weights = self.__dict__.get("weights", {})
+        if name not in weights:
+            raise AttributeError(f"The cell has no weight named '{name}'. It has {sorted(weights)}.")
+        return weights[name]
+
+    def drop(self, hidden: Tensor) -> Tensor:
+        """Applies recurrent dropout. Use it where the first state enters a matrix product."""
+        return hidden if self.dropout_scale is None else hidden * self.dropout_scale
+
+    def gate(self, name: str, weighted_input: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns `activation(weighted_input)`, and shows it under `name` in the layer's trace."""
+        value = activation(weighted_input)
+        if self.gates is not None:
+            self.gates[name] = value
+        return value

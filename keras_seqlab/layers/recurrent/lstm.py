@@ -1,0 +1,247 @@
+"""The LSTM, with peepholes, coupled gates and its other options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import constraints, initializers, ops, regularizers
+
+from keras_seqlab import _checks
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Nested, Tensor
+from keras_seqlab.layers.recurrent.base import Recurrent, State
+from keras_seqlab.layers.recurrent.cell import Cell
+
+
+@register
+class LSTM(Recurrent):
+    """Long short-term memory. With `a = x W + h' U + b`, split in four, and a prime for the step before:
+
+        i = σ(a_i)    f = σ(a_f)    g = tanh(a_g)    o = σ(a_o)
+        c = f*c' + i*g              h = o*tanh(c)
+
+    The weights are those of `keras.layers.LSTM`: `kernel` (features, 4 units), `recurrent_kernel`
+    (units, 4 units) and `bias` (4 units,), in the order i, f, g, o. The options add theirs after these,
+    in the order below. The states are `hidden` and `cell`. `Recurrent` has the common arguments and the
+    shapes.
+
+    Args:
+        unit_forget_bias: Start the forget gate's bias at 1.
+        peepholes: Lets gates see the cell: True for all, or some of "input", "forget" and "output".
+            See `PeepholeLSTM`.
+        peephole_mode: "diagonal" for a vector a gate, or "full" for a matrix (units, units).
+        peephole_initializer, peephole_regularizer, peephole_constraint: For the weight `peepholes`.
+        layer_norm: Use `a = LN(x W) + LN(h' U) + b` and `h = o*tanh(LN(c))`. The weights are `input_gain`,
+            `recurrent_gain`, `cell_gain` and `cell_offset`.
+        layer_norm_epsilon: Added to each variance.
+        projection_dim: Multiply `h` by `projection`, (units, projection_dim), before it is output and
+            fed back.
+        cell_clip: Keep `c` between minus and plus this value.
+        cell_zoneout, hidden_zoneout: The chance that a unit of `c`, or of `h`, keeps its old value in a
+            training step. Inference mixes old and new in that proportion.
+
+    Example:
+        >>> output, hidden, cell = ksl.layers.LSTM(8, return_state=True)(np.ones((2, 5, 3)))
+        >>> tuple(output.shape), tuple(cell.shape)
+        ((2, 8), (2, 8))
+    """
+
+    _BLOCKS: tuple[str, ...] = ("input", "forget", "candidate", "output")
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        unit_forget_bias: bool = True,
+        peepholes: bool | str | Sequence[str] = False,
+        peephole_mode: str = "diagonal",
+        peephole_initializer: Any = "zeros",
+        peephole_regularizer: Any = None,
+        peephole_constraint: Any = None,
+        layer_norm: bool = False,
+        layer_norm_epsilon: float = 1e-5,
+        projection_dim: int | None = None,
+        cell_clip: float | None = None,
+        cell_zoneout: float = 0.0,
+        hidden_zoneout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, **kwargs)
+        self.unit_forget_bias = unit_forget_bias
+        self.peephole_gates = self._gates_named(peepholes)
+        self.peephole_mode = _checks.one_of("peephole_mode", peephole_mode, ("diagonal", "full"))
+        self.peephole_initializer = initializers.get(peephole_initializer)
+        self.peephole_regularizer = regularizers.get(peephole_regularizer)
+        self.peephole_constraint = constraints.get(peephole_constraint)
+        self.layer_norm = layer_norm
+        self.layer_norm_epsilon = _checks.positive("layer_norm_epsilon", layer_norm_epsilon)
+        self.projection_dim = (
+            None if projection_dim is None else _checks.count("projection_dim", projection_dim)
+        )
+        self.cell_clip = None if cell_clip is None else _checks.positive("cell_clip", cell_clip)
+        self.cell_zoneout = _checks.rate("cell_zoneout", cell_zoneout)
+        self.hidden_zoneout = _checks.rate("hidden_zoneout", hidden_zoneout)
+
+    def _gates_named(self, peepholes: bool | str | Sequence[str]) -> tuple[str, ...]:
+        gates = tuple(block for block in self._BLOCKS if block != "candidate")
+        if isinstance(peepholes, bool):
+            return gates if peepholes else ()
+        chosen = (
+            [peepholes]
+            if isinstance(peepholes, str) or not isinstance(peepholes, Sequence | set)
+            else peepholes
+        )
+        if any(gate not in gates for gate in chosen):
+            raise ValueError(
+                f"`peepholes` must be True, False or some of the gates {list(gates)}. "
+                f"Received: peepholes={peepholes!r}"
+            )
+        return tuple(gate for gate in gates if gate in chosen)
+
+    @property
+    def output_dim(self) -> int:
+        return self.projection_dim or self.units
+
+    def build_cell(self, input_dim: int) -> None:
+        units, width = self.units, len(self._BLOCKS) * self.units
+        forget = self._BLOCKS.index("forget") * units
+        self.kernel = self.add_kernel((input_dim, width))
+        self.recurrent_kernel = self.add_recurrent_kernel((self.output_dim, width))
+        self.bias = self.add_bias(
+            (width,), ones=slice(forget, forget + units) if self.unit_forget_bias else None
+        )
+        if self.peephole_gates:
+            shape = (units, units) if self.peephole_mode == "full" else (units,)
+            self.peepholes = self._add_weight_of_kind(
+                "peephole", (len(self.peephole_gates), *shape), "peepholes"
+            )
+        if self.layer_norm:
+            self.input_gain = self.add_weight(name="input_gain", shape=(width,), initializer="ones")
+            self.recurrent_gain = self.add_weight(name="recurrent_gain", shape=(width,), initializer="ones")
+            self.cell_gain = self.add_weight(name="cell_gain", shape=(units,), initializer="ones")
+            self.cell_offset = self.add_weight(name="cell_offset", shape=(units,), initializer="zeros")
+        if self.projection_dim:
+            self.projection = self.add_kernel((units, self.projection_dim), name="projection")
+        self.add_state("hidden", (self.output_dim,))
+        self.add_state("cell", (units,))
+
+    def step_weights(self) -> dict[str, Tensor]:
+        weights = super().step_weights()
+        rows = {f"{gate}_peephole": weights["peepholes"][row] for row, gate in enumerate(self.peephole_gates)}
+        return weights | rows
+
+    def project(self, inputs: Tensor, cell: Cell) -> Nested:
+        weighted = self._normalize(ops.matmul(inputs, cell.kernel), cell, "input_gain")
+        projected = {"weighted": weighted + cell.bias if self.use_bias else weighted}
+        zoneouts = {"hidden": (self.hidden_zoneout, self.output_dim), "cell": (self.cell_zoneout, self.units)}
+        for state, (rate, width) in zoneouts.items():
+            if cell.training and rate:
+                draws = keras.random.uniform(
+                    (*ops.shape(inputs)[:2], width), dtype="float32", seed=self.seed_generator
+                )
+                projected[f"keep_{state}"] = ops.cast(draws < rate, self.compute_dtype)
+        return projected
+
+    def step(self, projected: Nested, state: State, cell: Cell) -> tuple[Tensor, State]:
+        old_h, old_c = state
+        weighted = projected["weighted"] + self._normalize(
+            cell.drop(old_h) @ cell.recurrent_kernel, cell, "recurrent_gain"
+        )
+        a = dict(zip(self._BLOCKS, ops.split(weighted, len(self._BLOCKS), axis=-1), strict=True))
+
+        f = self._gate("forget", a, old_c, cell)
+        i = self._gate("input", a, old_c, cell) if "input" in a else 1 - f
+        g = cell.gate("candidate", a["candidate"], self.activation)
+        c = f * old_c + i * g
+        if self.cell_clip:
+            c = ops.clip(c, -self.cell_clip, self.cell_clip)
+        o = self._gate("output", a, c, cell)
+        h = o * self.activation(
+            self._normalize(c, cell, "cell_gain") + cell.cell_offset if self.layer_norm else c
+        )
+        if self.projection_dim:
+            h = h @ cell.projection
+
+        h = _zone_out(old_h, h, projected.get("keep_hidden"), self.hidden_zoneout)
+        c = _zone_out(old_c, c, projected.get("keep_cell"), self.cell_zoneout)
+        return h, (h, c)
+
+    def _gate(self, name: str, a: dict[str, Tensor], c: Tensor, cell: Cell) -> Tensor:
+        weighted = a[name]
+        if name in self.peephole_gates:
+            peephole = cell.weights[f"{name}_peephole"]
+            weighted = weighted + (c @ peephole if self.peephole_mode == "full" else c * peephole)
+        return cell.gate(f"{name}_gate", weighted, self.recurrent_activation)
+
+    def _normalize(self, x: Tensor, cell: Cell, gain: str) -> Tensor:
+        if not self.layer_norm:
+            return x
+        x = ops.cast(x, keras.backend.result_type(self.compute_dtype, "float32"))
+        centred = x - ops.mean(x, axis=-1, keepdims=True)
+        variance = ops.mean(ops.square(centred), axis=-1, keepdims=True)
+        return (
+            ops.cast(centred * ops.rsqrt(variance + self.layer_norm_epsilon), self.compute_dtype)
+            * cell.weights[gain]
+        )
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "unit_forget_bias": self.unit_forget_bias,
+            "peepholes": list(self.peephole_gates),
+            "peephole_mode": self.peephole_mode,
+            "peephole_initializer": initializers.serialize(self.peephole_initializer),
+            "peephole_regularizer": regularizers.serialize(self.peephole_regularizer),
+            "peephole_constraint": constraints.serialize(self.peephole_constraint),
+            "layer_norm": self.layer_norm,
+            "layer_norm_epsilon": self.layer_norm_epsilon,
+            "projection_dim": self.projection_dim,
+            "cell_clip": self.cell_clip,
+            "cell_zoneout": self.cell_zoneout,
+            "hidden_zoneout": self.hidden_zoneout,
+        }
+
+
+def _zone_out(old: Tensor, new: Tensor, drawn: Tensor | None, rate: float) -> Tensor:
+    if not rate:
+        return new
+    keep = rate if drawn is None else drawn
+    return keep * old + (1 - keep) * new
+
+
+@register
+class PeepholeLSTM(LSTM):
+    """The LSTM of Gers and Schmidhuber (2000) and Graves (2012), whose gates see the cell:
+
+        i = σ(a_i + p_i*c')    f = σ(a_f + p_f*c')    g = tanh(a_g)
+        c = f*c' + i*g         o = σ(a_o + p_o*c)     h = o*tanh(c)
+
+    It takes the arguments of `LSTM`. After that layer's three weights comes `peepholes`, (3, units), with
+    the rows i, f, o. With a subset of the gates, only their rows are kept.
+
+    Example:
+        >>> layer = ksl.layers.PeepholeLSTM(8, return_sequences=True)
+        >>> tuple(layer(np.ones((2, 5, 3))).shape), layer.peepholes.shape
+        ((2, 5, 8), (3, 8))
+    """
+
+    def __init__(self, units: int, *, peepholes: bool | str | Sequence[str] = True, **kwargs: Any) -> None:
+        super().__init__(units, peepholes=peepholes, **kwargs)
+
+
+@register
+class CoupledLSTM(LSTM):
+    """An LSTM that writes as much as it forgets, `i = 1 - f`, and so has a quarter fewer weights:
+
+        c = f*c' + (1 - f)*g
+
+    It takes the arguments of `LSTM`. The weights hold three blocks, f, g, o, and with `peepholes=True`
+    the peepholes have the rows f, o.
+
+    Example:
+        >>> layer = ksl.layers.CoupledLSTM(8, peepholes=True)
+        >>> tuple(layer(np.ones((2, 5, 3))).shape), layer.kernel.shape
+        ((2, 8), (3, 24))
+    """
+
+    _BLOCKS = ("forget", "candidate", "output")

@@ -1,0 +1,162 @@
+"""BERT's two pretraining heads."""
+
+from typing import Any, Self
+
+import keras
+from keras import activations, initializers, ops
+
+from keras_seqlab import _checks, _masks
+from keras_seqlab._config import clone, register
+from keras_seqlab._types import Config, Shape, Tensor
+
+
+def bert_initializer() -> keras.initializers.Initializer:
+    return keras.initializers.TruncatedNormal(stddev=0.02)
+
+
+@register
+class MaskedLMHead(keras.Layer):
+    """Scores every token of the vocabulary at chosen positions: `LN(gelu(dense(h))) Eᵀ + bias`.
+
+    `E` is the table of the model's own token embedding, so the head adds only `bias` to it.
+
+    Args:
+        token_embedding: The `keras.layers.ReversibleEmbedding` that embeds the model's input.
+        activation, layer_norm_epsilon, kernel_initializer: For the transform before the table.
+
+    Call arguments:
+        inputs: (batch, time, features).
+        mask_positions: (batch, positions), indices into the time axis. Only these steps are computed.
+            Without it every step is, and padded steps output zeros.
+        mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
+
+    Returns:
+        Logits, (batch, positions, vocabulary).
+
+    Example:
+        >>> embedding = keras.layers.ReversibleEmbedding(100, 16)
+        >>> hidden = embedding(np.array([[5, 6, 7, 8]]))
+        >>> tuple(ksl.layers.MaskedLMHead(embedding)(hidden, mask_positions=np.array([[1, 3]])).shape)
+        (1, 2, 100)
+    """
+
+    def __init__(
+        self,
+        token_embedding: keras.layers.ReversibleEmbedding,
+        *,
+        activation: Any = "gelu",
+        layer_norm_epsilon: float = 1e-12,
+        kernel_initializer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(token_embedding, keras.layers.ReversibleEmbedding):
+            raise ValueError(
+                "`token_embedding` must be the `keras.layers.ReversibleEmbedding` that embeds the model's "
+                f"input. Received: {token_embedding!r}"
+            )
+        self.token_embedding = token_embedding
+        self.activation = activations.get(activation)
+        self.layer_norm_epsilon = _checks.positive("layer_norm_epsilon", layer_norm_epsilon)
+        self.kernel_initializer = initializers.get(kernel_initializer or bert_initializer())
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        self._width = _checks.sequence_shape(self, inputs_shape)
+        if not self.token_embedding.built:
+            self.token_embedding.build()
+        self.dense = keras.layers.Dense(
+            self.token_embedding.output_dim,
+            activation=self.activation,
+            kernel_initializer=clone(self.kernel_initializer),
+            dtype=self.dtype_policy,
+            name="dense",
+        )
+        self.dense.build(inputs_shape)
+        self.norm = keras.layers.LayerNormalization(
+            epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, name="norm"
+        )
+        self.norm.build((None, None, self.token_embedding.output_dim))
+        self.bias = self.add_weight(name="bias", shape=(self.token_embedding.input_dim,), initializer="zeros")
+
+    def call(
+        self,
+        inputs: Tensor,
+        mask_positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+    ) -> Tensor:
+        _checks.sequence_shape(self, inputs.shape, self._width)
+        mask = _masks.resolve(inputs, mask, inputs_mask)
+        hidden = _masks.zero_padding(inputs, mask)
+        if mask_positions is None:
+            return _masks.attach(_masks.zero_padding(self._logits(hidden), mask), mask)
+        if not _checks.shapes_agree(tuple(mask_positions.shape), (inputs.shape[0], None)):
+            raise ValueError(
+                f"`mask_positions` needs the shape (batch, positions), for inputs of shape "
+                f"{tuple(inputs.shape)}. Received shape {tuple(mask_positions.shape)}."
+            )
+        remedy = "Positions index the time axis of the same batch."
+        positions, outside = _checks.indices(mask_positions, ops.shape(inputs)[1], "mask_positions", remedy)
+        return self._logits(_checks.nan_where(outside, _masks.gather_steps(hidden, positions)))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = self.token_embedding(self.norm(self.dense(hidden)), reverse=True)
+        return ops.cast(logits, self.compute_dtype) + self.bias
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        return None  # `call` attaches it, where the outputs have the inputs' time axis
+
+    def compute_output_shape(self, inputs_shape: Shape, mask_positions_shape: Shape | None = None) -> Shape:
+        return (*(mask_positions_shape or inputs_shape)[:2], self.token_embedding.input_dim)
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "token_embedding": keras.saving.serialize_keras_object(self.token_embedding),
+            "activation": activations.serialize(self.activation),
+            "layer_norm_epsilon": self.layer_norm_epsilon,
+            "kernel_initializer": initializers.serialize(self.kernel_initializer),
+        }
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        return cls(
+            **config | {"token_embedding": keras.saving.deserialize_keras_object(config["token_embedding"])}
+        )
+
+
+@register
+class NextSentenceHead(keras.Layer):
+    """Two logits from BERT's pooled output, `pooled W + b`: class 0 is "is next", class 1 "random".
+
+    Inputs are (batch, features), and outputs (batch, 2).
+
+    Example:
+        >>> tuple(ksl.layers.NextSentenceHead()(np.ones((3, 16))).shape)
+        (3, 2)
+    """
+
+    def __init__(self, *, kernel_initializer: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kernel_initializer = initializers.get(kernel_initializer or bert_initializer())
+
+    def build(self, inputs_shape: Shape) -> None:
+        if len(inputs_shape) != 2:
+            raise ValueError(
+                f"NextSentenceHead needs the pooled output, of shape (batch, features). "
+                f"Received shape {tuple(inputs_shape)}."
+            )
+        self.dense = keras.layers.Dense(
+            2, kernel_initializer=clone(self.kernel_initializer), dtype=self.dtype_policy, name="dense"
+        )
+        self.dense.build(inputs_shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self.dense(inputs)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return (inputs_shape[0], 2)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "kernel_initializer": initializers.serialize(self.kernel_initializer)}

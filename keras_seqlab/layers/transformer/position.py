@@ -1,0 +1,114 @@
+"""Layers that add each real step's position to it."""
+
+import warnings
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlab import _backend, _checks, _masks
+from keras_seqlab._config import clone, register
+from keras_seqlab._types import Config, Shape, Tensor
+from keras_seqlab.initializers import sinusoids
+
+
+@register
+class PositionalEncoding(keras.Layer):
+    """Adds the sinusoids of Vaswani et al. (2017). At position `t`, in a width of `d`:
+
+        y[2k] = x[2k] + sin(t / 10000^(2k/d))        y[2k+1] = x[2k+1] + cos(t / 10000^(2k/d))
+
+    Inputs and outputs are (batch, time, features). Positions count real steps only, and padded steps
+    output zeros.
+
+    Example:
+        >>> y = ksl.layers.PositionalEncoding()(np.zeros((1, 2, 2)))
+        >>> keras.ops.convert_to_numpy(y)[0, 1].round(2)
+        array([0.84, 0.54], dtype=float32)
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        _checks.sequence_shape(self, inputs_shape)
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        width = _checks.sequence_shape(self, inputs.shape)
+        mask = _masks.resolve(inputs, mask)
+        table = sinusoids(ops.arange(ops.shape(inputs)[1]), width, self.compute_dtype)
+        encoding = ops.take(table, _masks.positions(inputs, mask), axis=0)
+        return _masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return inputs_shape
+
+
+@register
+class LearnedPositionalEncoding(keras.Layer):
+    """Adds a trained vector for each position: `y[t] = x[t] + embeddings[t]`.
+
+    Inputs and outputs are (batch, time, features). Positions count real steps only, and padded steps
+    output zeros. A row with more real steps than the table holds is an error. Compiled code cannot
+    count them, so there the steps past the table are NaN.
+
+    Args:
+        max_sequence_length: The rows of the table `embeddings`, (max_sequence_length, features).
+        initializer: The table's starting values.
+
+    Example:
+        >>> tuple(ksl.layers.LearnedPositionalEncoding(128)(np.zeros((2, 5, 16))).shape)
+        (2, 5, 16)
+    """
+
+    def __init__(
+        self, max_sequence_length: int, *, initializer: Any = "glorot_uniform", **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.max_sequence_length = _checks.count("max_sequence_length", max_sequence_length)
+        self.initializer = keras.initializers.get(initializer)
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        shape = (self.max_sequence_length, _checks.sequence_shape(self, inputs_shape))
+        self.embeddings = self.add_weight(name="embeddings", shape=shape, initializer=clone(self.initializer))
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        _checks.sequence_shape(self, inputs.shape, self.embeddings.shape[1])
+        mask = _masks.resolve(inputs, mask)
+        self._check_length(inputs, mask)
+        positions = _masks.positions(inputs, mask)
+        encoding = ops.take(self.embeddings, ops.minimum(positions, self.max_sequence_length - 1), axis=0)
+        encoding = _checks.nan_where(positions >= self.max_sequence_length, encoding)
+        return _masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask)
+
+    def _check_length(self, inputs: Tensor, mask: Tensor | None) -> None:
+        length, limit = inputs.shape[1], self.max_sequence_length
+        if not isinstance(length, int) or length <= limit or _backend.is_shape_probe(inputs):
+            return
+        remedy = "Shorten or split the sequence, or raise `max_sequence_length`."
+        if mask is not None:
+            real = _backend.values(mask)
+            if real is None:
+                warnings.warn(
+                    f"Rows of {length} steps reach a table of {limit} positions. Those with more than "
+                    f"{limit} real steps will give NaN. {remedy}",
+                    stacklevel=2,
+                )
+                return
+            length = real.sum(axis=1).max(initial=0)
+        if length > limit:
+            raise ValueError(
+                f"A sequence of {length} steps is longer than the table of {limit} positions. {remedy}"
+            )
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return inputs_shape
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "max_sequence_length": self.max_sequence_length,
+            "initializer": keras.initializers.serialize(self.initializer),
+        }

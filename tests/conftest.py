@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# On tiny shapes, optimizing the machine code takes far longer than running it.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+import keras
+
+from tests.helpers import compiling
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of public data sets, which are no part of this project."""
+    if not os.environ.get("SEQLAB_DATA"):
+        pytest.skip("SEQLAB_DATA names no folder of public data")
+    return Path(os.environ["SEQLAB_DATA"])
+
+
+@pytest.fixture
+def compiler(request):
+    """For tests of `jit_compile=True`."""
+    with compiling(generate_code=bool(request.node.get_closest_marker("slow"))):
+        yield

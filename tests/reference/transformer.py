@@ -1,0 +1,68 @@
+"""The Transformer's equations in NumPy float64, for one unpadded sequence, (time, features)."""
+
+import math
+
+import numpy as np
+
+from tests.reference.recurrent import standardize
+
+
+def gelu(x):
+    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+
+def relu(x):
+    return np.maximum(x, 0)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def layer_norm(x, gain, offset, epsilon=1e-5):
+    return standardize(x, epsilon) * gain + offset
+
+
+def sinusoids(length, width):
+    table = np.zeros((length, width))
+    for position, channel in np.ndindex(length, width):
+        wave = math.cos if channel % 2 else math.sin
+        table[position, channel] = wave(position / 10000 ** ((channel - channel % 2) / width))
+    return table
+
+
+def attention(weights, query, value, key=None, *, causal=False):
+    w_q, b_q, w_k, b_k, w_v, b_v, w_o, b_o = weights
+    key = value if key is None else key
+    output = b_o
+    for head in range(w_q.shape[1]):
+        q, k, v = (
+            query @ w_q[:, head] + b_q[head],
+            key @ w_k[:, head] + b_k[head],
+            value @ w_v[:, head] + b_v[head],
+        )
+        scores = q @ k.T / math.sqrt(q.shape[-1])
+        if causal:
+            scores = np.where(np.tri(*scores.shape, dtype=bool), scores, -np.inf)
+        output = output + softmax(scores) @ v @ w_o[head]
+    return output
+
+
+def encoder_block(weights, x, *, normalize_first=False, activation=relu, epsilon=1e-5, causal=False):
+    w_1, b_1, w_2, b_2 = weights[10:14]
+    sublayers = [
+        (lambda y: attention(weights[:8], y, y, causal=causal), weights[8:10]),
+        (lambda y: activation(y @ w_1 + b_1) @ w_2 + b_2, weights[14:16]),
+    ]
+    for sublayer, norm in sublayers:
+        if normalize_first:
+            x = x + sublayer(layer_norm(x, *norm, epsilon))
+        else:
+            x = layer_norm(x + sublayer(x), *norm, epsilon)
+    return x
+
+
+def masked_lm_head(weights, x):
+    bias, table, kernel, dense_bias, gain, offset = weights
+    return layer_norm(gelu(x @ kernel + dense_bias), gain, offset, 1e-12) @ table.T + bias
