@@ -33,7 +33,7 @@ class Corpus:
         lines_are_documents: Whether each line is a document of its own, as in a file of short posts.
 
     Example:
-        >>> list(Corpus.from_texts(["It rains. We stay in.", "下雨了。我们回家。"]))
+        >>> list(ksl.data.Corpus.from_texts(["It rains. We stay in.", "下雨了。我们回家。"]))
         [['It rains.', 'We stay in.'], ['下雨了。', '我们回家。']]
     """
 

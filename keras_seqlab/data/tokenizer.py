@@ -53,7 +53,8 @@ class WordPieceTokenizer:
         special_token_ids: Those five ids and any other special ones, in order.
 
     Example:
-        >>> tokenizer = WordPieceTokenizer(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "##s"])
+        >>> vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "##s"]
+        >>> tokenizer = ksl.data.WordPieceTokenizer(vocabulary)
         >>> tokenizer(["Cats", "[MASK]"])["token_ids"].tolist()
         [[2, 5, 6, 3], [2, 4, 3, 0]]
     """

@@ -1,0 +1,76 @@
+"""What all our models add to `keras.Model`: defaults in `compile`, and saving that can be trusted."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_seqlab._files import PathLike, staged
+from keras_seqlab._types import Config
+
+
+class Model(keras.Model):
+    """A model that is built on construction, compiles to its own defaults, and saves atomically."""
+
+    def build(self, input_shape: Any = None) -> None:
+        """Does nothing: `__init__` has made every weight."""
+
+    def _compile_defaults(self) -> Config:
+        """New objects for the arguments of `compile` that the user leaves out."""
+        return {}
+
+    def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`. The optimizer, loss and metrics that you leave out suit this model."""
+        defaults = self._compile_defaults()
+        if "metrics" in kwargs or len(args) > 1:
+            defaults.pop("weighted_metrics", None)
+        optimizer = defaults.pop("optimizer", "rmsprop") if optimizer is None else optimizer
+        loss = defaults.get("loss") if loss is None else loss
+        if "weighted_metrics" in defaults:
+            kwargs.setdefault("weighted_metrics", defaults["weighted_metrics"])
+        super().compile(optimizer, loss, *args, **kwargs)
+        self._jit_compile_asked = kwargs.get("jit_compile", "auto")
+
+    def get_compile_config(self) -> Config:
+        config = super().get_compile_config()
+        if config:
+            # Keras writes what "auto" meant on this backend, and on PyTorch the module of an optimizer
+            # class that the other backends cannot import.
+            config["jit_compile"] = self._jit_compile_asked
+            _name_public_module(config["optimizer"])
+        return config
+
+    def compile_from_config(self, config: Config) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
+    def save(
+        self, filepath: PathLike, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
+    ) -> None:
+        """As `keras.Model.save`. If it fails, an earlier file at `filepath` stays whole."""
+        _write_whole(super().save, filepath, overwrite, zipped=zipped, **kwargs)
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
+        """As `keras.Model.save_weights`. If it fails, an earlier file at `filepath` stays whole."""
+        _write_whole(super().save_weights, filepath, overwrite, **kwargs)
+
+
+def _name_public_module(optimizer: Any) -> None:
+    if not isinstance(optimizer, dict):
+        return
+    if str(optimizer.get("module")).startswith("keras.") and hasattr(
+        keras.optimizers, optimizer["class_name"]
+    ):
+        optimizer.update(module="keras.optimizers", registered_name=None)
+    _name_public_module(optimizer["config"].get("inner_optimizer"))
+
+
+def _write_whole(write: Callable[..., None], filepath: PathLike, overwrite: bool, **options: Any) -> None:
+    path = Path(filepath).resolve()
+    # Keras itself handles remote stores, unzipped folders, and the question whether to overwrite.
+    if "://" in str(filepath) or options.get("zipped") is False or (path.exists() and not overwrite):
+        write(filepath, overwrite=overwrite, **options)
+        return
+    with staged(path.parent) as folder:
+        write(folder / path.name, **options)

@@ -1,0 +1,119 @@
+"""BERT with its two pretraining heads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Nested, Tensor
+from keras_seqlab.layers import MaskedLMHead, NextSentenceHead
+from keras_seqlab.losses import TokenCrossentropy
+from keras_seqlab.models.bert.encoder import BertEncoder
+from keras_seqlab.models.bert.task import BertTask
+from keras_seqlab.optimizers import BertAdam
+
+
+@register
+class BertPretrainer(BertTask):
+    """Trains an encoder to fill in masked tokens (MLM) and to tell whether a sentence comes next (NSP).
+
+        loss = mean over the chosen tokens of the MLM cross-entropy + mean over rows of the NSP one
+
+    `compile()` supplies that loss, both accuracies and `BertAdam`, wherever you give none.
+
+    Args:
+        encoder: A `BertEncoder`. Its token embedding is also the MLM head's output matrix.
+        next_sentence: Whether to train NSP. Give the dataset the same value.
+        token_counts: How often each token occurs, as in `PretrainingDataset.token_counts`. The output bias
+            then starts at the log frequencies rather than at BERT's zeros, which helps short runs.
+
+    Call arguments:
+        inputs: The encoder's dictionary, and `mask_positions`, (batch, positions), the indices to predict.
+            Without them every position is predicted.
+
+    Returns:
+        Logits: `mlm`, (batch, positions, vocabulary), and `nsp`, (batch, 2), where class 0 is "is next".
+
+    Example:
+        >>> model = ksl.models.BertPretrainer(ksl.models.BertEncoder.from_size("tiny", vocabulary_size=100))
+        >>> logits = model({"token_ids": np.array([[2, 4, 17, 3]]), "mask_positions": np.array([[1]])})
+        >>> tuple(logits["mlm"].shape), tuple(logits["nsp"].shape)
+        ((1, 1, 100), (1, 2))
+    """
+
+    def __init__(
+        self,
+        encoder: BertEncoder,
+        *,
+        next_sentence: bool = True,
+        token_counts: np.ndarray | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, **kwargs)
+        self.next_sentence = next_sentence
+        self.mlm_head = MaskedLMHead(
+            encoder.token_embedding,
+            activation=encoder.activation,
+            layer_norm_epsilon=encoder.layer_norm_epsilon,
+            dtype=self.dtype_policy,
+            name="mlm_head",
+        )
+        self.mlm_head.build((None, None, encoder.hidden_dim))
+        if next_sentence:
+            self.nsp_head = NextSentenceHead(dtype=self.dtype_policy, name="nsp_head")
+            self.nsp_head.build((None, encoder.hidden_dim))
+        if token_counts is not None:
+            self.mlm_head.bias.assign(_log_frequencies(token_counts, encoder.vocabulary_size))
+        self.build()
+
+    def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> dict[str, Tensor]:
+        if not self.next_sentence:
+            sequence = self._encode_tokens(inputs, training)
+            return {"mlm": self.mlm_head(sequence, mask_positions=inputs.get("mask_positions"))}
+        encoded = self.encoder(inputs, training=training)
+        return {
+            "mlm": self.mlm_head(encoded["sequence_output"], mask_positions=inputs.get("mask_positions")),
+            "nsp": self.nsp_head(encoded["pooled_output"]),
+        }
+
+    def _compile_defaults(self) -> Config:
+        tasks = ("mlm", "nsp") if self.next_sentence else ("mlm",)
+        # Keras puts the output's name before a metric's only where there are several outputs.
+        name = "accuracy" if self.next_sentence else "mlm_accuracy"
+        return {
+            "optimizer": BertAdam(),
+            "loss": {task: TokenCrossentropy() for task in tasks},
+            "weighted_metrics": {
+                task: [keras.metrics.SparseCategoricalAccuracy(name=name)] for task in tasks
+            },
+        }
+
+    def compute_loss(
+        self,
+        x: Nested = None,
+        y: Nested = None,
+        y_pred: Nested = None,
+        sample_weight: Nested = None,
+        training: bool = True,
+    ) -> Tensor:
+        if isinstance(y, Mapping) and set(y) != set(y_pred):
+            raise ValueError(
+                f"The data has the targets {sorted(y)}, but the model predicts {sorted(y_pred)}. Give the "
+                "dataset and the model the same `next_sentence`."
+            )
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "next_sentence": self.next_sentence}
+
+
+def _log_frequencies(token_counts: np.ndarray, vocabulary_size: int) -> np.ndarray:
+    counts = np.asarray(token_counts, "float64")
+    if counts.shape != (vocabulary_size,) or not (counts >= 0).all():
+        raise ValueError(
+            f"`token_counts` needs a count of 0 or more for each of the {vocabulary_size} tokens. "
+            f"Received shape {counts.shape}, with the least value {counts.min(initial=0)}."
+        )
+    return np.log((counts + 1) / (counts + 1).sum())  # one more of each keeps unseen tokens possible

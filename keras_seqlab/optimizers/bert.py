@@ -1,0 +1,106 @@
+"""The optimizer that BERT was trained with."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlab import _checks
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Tensor
+from keras_seqlab.optimizers.schedules import WarmupLinearDecay
+
+
+@register
+class BertAdam(keras.optimizers.Optimizer):
+    """Adam as in Devlin et al. (2019). With the gradient `g` clipped to a global norm:
+
+        m = beta_1*m + (1 - beta_1)*g        v = beta_2*v + (1 - beta_2)*g²
+        w = w - learning_rate * (m / (√v + epsilon) + weight_decay*w)
+
+    Weights named `bias`, `gamma` or `beta` do not decay, also after the optimizer is saved and loaded.
+    It takes the common arguments of `keras.optimizers.Optimizer`.
+
+    Args:
+        bias_correction: Scale the step as ordinary Adam does. BERT does not, so its early steps are up
+            to six times larger; short fine-tuning runs are steadier with the correction.
+
+    Example:
+        >>> optimizer = ksl.optimizers.BertAdam(1e-4)
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-4,
+        *,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-6,
+        weight_decay: float | None = 0.01,
+        bias_correction: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if not (kwargs.get("clipnorm") or kwargs.get("clipvalue")):
+            kwargs.setdefault("global_clipnorm", 1.0)
+        super().__init__(learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
+        self.beta_1 = _checks.rate("beta_1", beta_1)
+        self.beta_2 = _checks.rate("beta_2", beta_2)
+        self.epsilon = _checks.positive("epsilon", epsilon)
+        self.bias_correction = bias_correction
+        self.exclude_from_weight_decay()
+
+    def exclude_from_weight_decay(
+        self, var_list: list | None = None, var_names: list[str] | None = None
+    ) -> None:
+        """Spares these weights from decay, besides the biases and norms."""
+        super().exclude_from_weight_decay(var_list, ["^(bias|gamma|beta)$", *(var_names or [])])
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        if not self.built:
+            super().build(variables)
+            self.momentums, self.velocities = self.add_optimizer_variables(
+                variables, ["momentum", "velocity"]
+            )
+
+    def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        momentum, velocity = self.momentums[index], self.velocities[index]
+        # An embedding's gradient comes as a few rows on TensorFlow, and all rows have to move.
+        gradient = ops.convert_to_tensor(gradient, variable.dtype, sparse=False)
+        rate = ops.cast(learning_rate, variable.dtype)
+        if self.bias_correction:
+            step = ops.cast(self.iterations + 1, variable.dtype)
+            rate = rate * ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+        self.assign_add(momentum, (gradient - momentum) * (1 - self.beta_1))
+        self.assign_add(velocity, (ops.square(gradient) - velocity) * (1 - self.beta_2))
+        self.assign_sub(variable, momentum * rate / (ops.sqrt(velocity) + self.epsilon))
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "beta_1": self.beta_1,
+            "beta_2": self.beta_2,
+            "epsilon": self.epsilon,
+            "bias_correction": self.bias_correction,
+        }
+
+
+def bert_optimizer(
+    learning_rate: float = 1e-4, *, total_steps: int, warmup_steps: int | None = None, **options: Any
+) -> BertAdam:
+    """`BertAdam` on BERT's schedule, `WarmupLinearDecay`.
+
+    Args:
+        learning_rate: The rate that the warm-up aims at.
+        total_steps: The updates in the whole run: `epochs * len(data)`. The rate is 0 after them.
+        warmup_steps: By default, a tenth of `total_steps`.
+        **options: Passed to `BertAdam`.
+
+    Example:
+        >>> optimizer = ksl.optimizers.bert_optimizer(1e-4, total_steps=10_000)
+    """
+    if warmup_steps is None:
+        warmup_steps = _checks.count("total_steps", total_steps) // 10
+    return BertAdam(
+        WarmupLinearDecay(learning_rate, warmup_steps=warmup_steps, total_steps=total_steps), **options
+    )

@@ -1,0 +1,39 @@
+"""Learning rates that warm up."""
+
+import keras
+from keras import ops
+
+from keras_seqlab import _checks
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Tensor
+
+
+@register
+class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
+    """BERT's schedule. At step `t`, counted from 0:
+
+        learning_rate * t / warmup_steps           while t < warmup_steps
+        learning_rate * (1 - t / total_steps)      from then on, and 0 after total_steps
+
+    Example:
+        >>> schedule = ksl.optimizers.WarmupLinearDecay(1.0, warmup_steps=4, total_steps=16)
+        >>> [float(schedule(step)) for step in (0, 2, 4, 8, 16)]
+        [0.0, 0.5, 0.75, 0.5, 0.0]
+    """
+
+    def __init__(self, learning_rate: float, *, warmup_steps: int, total_steps: int) -> None:
+        self.learning_rate = _checks.positive("learning_rate", learning_rate)
+        self.warmup_steps = _checks.count("warmup_steps", warmup_steps, minimum=0)
+        self.total_steps = _checks.count("total_steps", total_steps, minimum=self.warmup_steps + 1)
+
+    def __call__(self, step: Tensor) -> Tensor:
+        step = ops.cast(step, "float32")
+        rising, falling = step / max(self.warmup_steps, 1), ops.relu(1 - step / self.total_steps)
+        return self.learning_rate * ops.where(step < self.warmup_steps, rising, falling)
+
+    def get_config(self) -> Config:
+        return {
+            "learning_rate": self.learning_rate,
+            "warmup_steps": self.warmup_steps,
+            "total_steps": self.total_steps,
+        }
