@@ -1,0 +1,121 @@
+"""Pretrains a small BERT on raw text, scores it on held-out text, saves it, and fills a few masks.
+
+python examples/pretrain_bert.py                          # on the documentation that ships with Python
+python examples/pretrain_bert.py --corpus my_texts/       # a blank line ends a document
+"""
+
+import argparse
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import keras
+import numpy as np
+
+import keras_seqlab as ksl
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("--corpus", nargs="+", help="text files or folders")
+parser.add_argument("--held-out", nargs="+", help="text to score on (default: a tenth of the documents)")
+parser.add_argument("--encoding", default="utf-8")
+parser.add_argument("--no-next-sentence", action="store_true", help="train on masked tokens alone")
+parser.add_argument("--size", default="tiny", help="tiny, mini, small, medium, base or large")
+parser.add_argument("--vocabulary-size", type=int, default=4000)
+parser.add_argument("--sequence-length", type=int, default=64)
+parser.add_argument("--tokens-per-batch", type=int, default=1024)
+parser.add_argument("--steps", type=int, default=2400)
+parser.add_argument("--learning-rate", type=float, default=1.5e-3)
+parser.add_argument(
+    "--output", type=Path, default=Path("output/bert"), help="folder for the model and tokenizer"
+)
+args = parser.parse_args()
+keras.utils.set_random_seed(0)
+started = time.perf_counter()
+
+# Text to batches
+if args.corpus:
+    corpus = ksl.data.Corpus(args.corpus, encoding=args.encoding)
+else:
+    # Each paragraph is a document. Topics repeat paragraphs, and a repeat must not leak into held-out text.
+    paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
+    corpus = ksl.data.Corpus.from_texts(list(dict.fromkeys(paragraphs)))
+tokenizer = ksl.data.WordPieceTokenizer.train(corpus, vocabulary_size=args.vocabulary_size)
+options = {
+    "sequence_length": args.sequence_length,
+    "batch_size": max(1, args.tokens_per_batch // args.sequence_length),
+    "next_sentence": not args.no_next_sentence,
+}
+data = ksl.data.PretrainingDataset(corpus, tokenizer, **options)
+if args.held_out:
+    held_out_corpus = ksl.data.Corpus(args.held_out, encoding=args.encoding)
+    held_out = ksl.data.PretrainingDataset(held_out_corpus, tokenizer, fixed_masks=True, **options)
+else:
+    data, held_out = data.split(0.1)
+
+# From BERT's own start, a model this small predicts token frequencies for thousands of steps. Three things
+# get it past that at once: sinusoids as positions, the frequencies as output bias, and short rows first.
+encoder = ksl.models.BertEncoder.from_size(
+    args.size, tokenizer.vocabulary_size, position_initializer=ksl.initializers.Sinusoids(0.05)
+)
+model = ksl.models.BertPretrainer(
+    encoder, next_sentence=options["next_sentence"], token_counts=data.token_counts
+)
+short_rows = data.with_options(sequence_length=16, batch_size=max(1, args.tokens_per_batch // 16))
+half = max(1, args.steps // 2)
+phases = [(rows, max(1, round(half / len(rows))), min(half, len(rows))) for rows in (short_rows, data)]
+total_steps = sum(epochs * steps for _, epochs, steps in phases)
+model.compile(
+    ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=total_steps, bias_correction=True)
+)
+for rows, epochs, steps in phases:
+    print(f"\nTraining on rows of {rows.sequence_length} tokens")
+    model.fit(rows, epochs=epochs, steps_per_epoch=steps, verbose=2 if epochs > 3 else "auto")
+
+# Score where the input shows [MASK]. At the other chosen positions, copying the input is often right.
+frequencies = (data.token_counts + 1) / (data.token_counts + 1).sum()
+batches = [held_out[index] for index in range(len(held_out))]
+for x, _, weights in batches:
+    weights["mlm"] *= (
+        np.take_along_axis(x["token_ids"], x["mask_positions"], axis=1) == tokenizer.mask_token_id
+    )
+answers = np.concatenate([y["mlm"][weights["mlm"] > 0] for _, y, weights in batches])
+scores = {"loss": [], "correct": [], "next": []}
+for x, y, weights in batches:
+    logits, hidden = model.predict_on_batch(x), weights["mlm"] > 0
+    scores["loss"].extend(
+        keras.ops.convert_to_numpy(ksl.losses.TokenCrossentropy(reduction=None)(y["mlm"], logits["mlm"]))[
+            hidden
+        ]
+    )
+    scores["correct"].extend((logits["mlm"].argmax(-1) == y["mlm"])[hidden])
+    if "nsp" in y:
+        scores["next"].extend((logits["nsp"].argmax(-1) == y["nsp"])[weights["nsp"] > 0])
+print(f"\nHeld-out text, {len(answers):,} [MASK] positions   loss (nats)   accuracy")
+print(
+    f"  unigram baseline {-np.log(frequencies[answers]).mean():28.2f} {np.mean(answers == frequencies.argmax()):12.1%}"
+)
+print(f"  BERT {np.mean(scores['loss']):40.2f} {np.mean(scores['correct']):12.1%}")
+if scores["next"]:
+    print(f"  next sentence (chance is 50%) {np.mean(scores['next']):28.1%}")
+
+# Save, reload, and ask the reloaded model
+tokenizer.save_pretrained(args.output)
+model.save(args.output / "model.keras")
+tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.output)
+model = keras.saving.load_model(args.output / "model.keras")
+print(f"\nSaved to {args.output} and loaded again. Its guesses in held-out text:")
+for x, y, weights in batches[:: -(-len(batches) // 5)]:
+    for row, slot in np.argwhere(weights["mlm"] > 0)[:1]:
+        position = x["mask_positions"][row, slot]
+        text = x["token_ids"][row].copy()
+        others = (weights["mlm"][row] > 0) & (x["mask_positions"][row] != position)
+        text[x["mask_positions"][row][others]] = y["mlm"][row][others]
+        guesses = model.predict_on_batch(x)["mlm"][row, slot].argsort()[:-4:-1]
+        context = tokenizer.decode(
+            text[max(1, position - 8) : min(position + 9, x["padding_mask"][row].sum())],
+            skip_special_tokens=False,
+        )
+        print(
+            f"  {context}\n    answer: {tokenizer.id_to_token(y['mlm'][row, slot])}   guesses: {'  '.join(map(tokenizer.id_to_token, guesses))}"
+        )
+print(f"\nDone in {time.perf_counter() - started:.0f} seconds on {keras.backend.backend()}.")
