@@ -2,7 +2,7 @@
 
 # The backend comes first: it explains a framework that is missing.
 from keras_seqlab import _backend  # noqa: F401  # isort: skip
-from keras_seqlab import data, initializers, layers, losses, models, optimizers
+from keras_seqlab import callbacks, data, decoding, initializers, layers, losses, metrics, models, optimizers
 
 __version__ = "0.1.0.dev0"
-__all__ = ["data", "initializers", "layers", "losses", "models", "optimizers"]
+__all__ = ["callbacks", "data", "decoding", "initializers", "layers", "losses", "metrics", "models", "optimizers"]

@@ -1,5 +1,6 @@
 """Layers to drop into any Keras model."""
 
+from keras_seqlab.layers.crf import CRF
 from keras_seqlab.layers.recurrent.base import Recurrent
 from keras_seqlab.layers.recurrent.brnn import BRNN
 from keras_seqlab.layers.recurrent.lstm import LSTM, CoupledLSTM, PeepholeLSTM
@@ -10,6 +11,7 @@ from keras_seqlab.layers.transformer.position import LearnedPositionalEncoding, 
 
 __all__ = [
     "BRNN",
+    "CRF",
     "LSTM",
     "CoupledLSTM",
     "LearnedPositionalEncoding",

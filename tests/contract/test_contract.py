@@ -10,7 +10,8 @@ import pytest
 from keras import ops
 
 import keras_seqlab as ksl
-from tests.contract.cases import CASES, FEATURES
+from tests.contract.cases import CASES
+from tests.contract.cases.case import FEATURES
 from tests.helpers import (
     BACKEND,
     MASK,

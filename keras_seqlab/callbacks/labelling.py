@@ -1,0 +1,101 @@
+"""Scoring decoded labels during training."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqlab import decoding, losses
+from keras_seqlab.data.batching import BucketedDataset
+from keras_seqlab.metrics import EntityScores
+
+Metric = Callable[[list, list], float | EntityScores]
+
+
+class LabellingMetrics(keras.callbacks.Callback):
+    """Decodes held-out data after each epoch, and writes scores into the logs as `val_<metric's name>`.
+
+    List it before the callbacks that read them, such as `EarlyStopping("val_entity_f1", mode="max")`.
+    `ksl.metrics.entity_scores` writes `val_entity_precision`, `val_entity_recall` and `val_entity_f1`, and
+    the three again for each type, as in `val_entity_f1_person`.
+
+    Args:
+        data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays.
+        metrics: Functions of references and predictions, such as those in `ksl.metrics`. A dictionary
+            names them.
+        decode: Turns a list of unpadded outputs into label ids. By default `ctc_greedy` under our CTC loss,
+            `viterbi` for a CRF's potentials, and otherwise `argmax`.
+        labels: For a pair of arrays, the labels' names in order of id. Entity scores need them.
+        prefix: What the names in the logs begin with.
+
+    Example:
+        ```python
+        scores = ksl.callbacks.LabellingMetrics(dev, [ksl.metrics.entity_f1])
+        stop = keras.callbacks.EarlyStopping("val_entity_f1", mode="max", restore_best_weights=True)
+        model.fit(train, epochs=20, callbacks=[scores, stop])
+        ```
+    """
+
+    def __init__(
+        self,
+        data: BucketedDataset | tuple[Any, Any],
+        metrics: Iterable[Metric] | Mapping[str, Metric],
+        *,
+        decode: Callable[[list], Sequence] | None = None,
+        labels: Iterable[str] | None = None,
+        prefix: str = "val_",
+    ) -> None:
+        super().__init__()
+        if isinstance(data, tuple | list) and len(data) == 2:
+            data = BucketedDataset(*data, shuffle=False)
+            data.labels = None if labels is None else list(labels)
+        elif labels is not None:
+            raise ValueError("`labels` is for a pair of arrays. Give a `BucketedDataset` its own `labels`.")
+        if not isinstance(data, BucketedDataset) or data._target_rows is None:
+            raise ValueError(
+                "`data` must be a `BucketedDataset`, or a pair `(x, y)`, with one sequence of labels a row."
+            )
+        if not isinstance(metrics, Mapping):
+            listed = list(metrics) if isinstance(metrics, Iterable) else [metrics]
+            metrics = {getattr(metric, "__name__", ""): metric for metric in listed}
+            if len(metrics) < len(listed) or not all(map(str.isidentifier, metrics)):
+                raise ValueError(
+                    "`metrics` must list functions with distinct names, such as `ksl.metrics.entity_f1`, or "
+                    f"name them in a dictionary. Received: {listed}."
+                )
+        self._data, self._metrics, self._decode, self._prefix = data, metrics, decode, prefix
+        self._targets = data._target_rows
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if logs is None:
+            return
+        references, predictions = self._label()
+        for name, metric in self._metrics.items():
+            result = metric(references, predictions)
+            found = _entity_logs(result) if isinstance(result, EntityScores) else {name: float(result)}
+            logs.update({self._prefix + key: value for key, value in found.items()})
+
+    def _label(self) -> tuple[list, list]:
+        outputs, masks = self._data._predict(self.model)
+        decode: Callable[[list], Sequence]
+        if any(isinstance(loss, losses.CTC) for loss in keras.tree.flatten(self.model.loss)):
+            decode, references = decoding.ctc_greedy, [row[row != 0] for row in self._targets]
+        else:
+            decode = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
+            references = list(map(_at_real_steps, self._targets, masks))
+        return self._data._named(references), self._data._named((self._decode or decode)(outputs))
+
+
+def _at_real_steps(targets: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Drops the targets of masked steps, such as padding or a word's later pieces."""
+    return targets if mask is None or len(targets) > len(mask) else targets[mask[: len(targets)]]
+
+
+def _entity_logs(scores: EntityScores) -> dict[str, float]:
+    parts = {"": scores} | {f"_{kind}": part for kind, part in scores.by_type.items()}
+    return {
+        f"entity_{name}{suffix}": getattr(part, name)
+        for suffix, part in parts.items()
+        for name in ("precision", "recall", "f1")
+    }

@@ -1,0 +1,215 @@
+"""Tagged text in CoNLL's column formats."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from keras_seqlab._files import PathLike, staged
+from keras_seqlab.data import _checks
+
+_CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_METADATA = re.compile(r"# [\w.:-]+( \w+)? = [^\t]*")  # "# id = 7": any other "#" may be a word
+
+_Row = tuple[int, list[str]]  # a line's number, from 1, and its columns
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TaggedText:
+    """The sentences of a file, from `read_conll` or `read_conllu`.
+
+    Attributes:
+        words: Each sentence's words.
+        tags: Each sentence's tags. They are empty for a file that was read without any.
+    """
+
+    words: list[list[str]]
+    tags: list[list[str]]
+    _lines: list[str]
+    _rows: list[list[_Row]]
+    _column_to_replace: int | None
+
+    @property
+    def tag_names(self) -> list[str]:
+        """The tags that occur, sorted."""
+        return sorted({tag for sentence in self.tags for tag in sentence})
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __repr__(self) -> str:
+        return f"<TaggedText of {len(self)} sentences and {sum(map(len, self.words))} words>"
+
+    def write(self, path: PathLike, predictions: Iterable[Iterable[str]]) -> None:
+        """Writes the file again in UTF-8, with predicted tags. If it fails, an earlier file stays whole.
+
+        Plain columns gain a last one, as conlleval expects. In CoNLL-U the predictions replace the column
+        that was read, as the Universal Dependencies scorer expects. All other lines are kept.
+        """
+        predicted = [_checks.strings(f"predictions[{index}]", tags) for index, tags in enumerate(predictions)]
+        if len(predicted) != len(self):
+            raise ValueError(
+                f"There are {len(predicted)} predictions for {len(self)} sentences. Give one each."
+            )
+        lines = self._lines.copy()
+        for index, (rows, tags) in enumerate(zip(self._rows, predicted, strict=True)):
+            if len(tags) != len(rows) or not all(re.fullmatch(r"\S+", tag) for tag in tags):
+                raise ValueError(
+                    f"Sentence {index} needs {len(rows)} tags without spaces, one for each word. "
+                    f"Received {len(tags)}: {_checks.brief(tags)}."
+                )
+            for (number, columns), tag in zip(rows, tags, strict=True):
+                place = len(columns) if self._column_to_replace is None else self._column_to_replace
+                separator = "\t" if "\t" in lines[number - 1] or self._column_to_replace is not None else " "
+                lines[number - 1] = separator.join([*columns[:place], tag, *columns[place + 1 :]])
+        target = Path(path).expanduser().resolve()
+        with staged(target.parent) as folder:
+            (folder / target.name).write_text("\n".join(lines).rstrip("\n") + "\n\n", "utf-8", newline="\n")
+
+
+def read_conll(
+    path: PathLike,
+    *,
+    word_column: int = 0,
+    tag_column: int | None = -1,
+    tags: Collection[str] | None = None,
+    separators: Collection[str] = ("-DOCSTART-",),
+    encoding: str = "utf-8",
+) -> TaggedText:
+    """Reads a word a line, in columns between tabs or spaces, with a blank line after each sentence.
+
+    Lines such as `# id = 7` above a sentence are skipped. Any other `#` is a word.
+
+    Args:
+        path: The file.
+        word_column, tag_column: Counted from 0, or from -1 at the end. `tag_column=None` reads words alone.
+        tags: The tags that may occur. Another one is an error that names its line.
+        separators: A line that begins with one of these words ends a sentence, as a blank one does.
+        encoding: The file's text encoding.
+
+    Example:
+        >>> import pathlib
+        >>> _ = pathlib.Path("train.txt").write_text("Ada B-person\\nwrote O\\n\\n# O\\n")
+        >>> text = ksl.data.read_conll("train.txt")
+        >>> text.words, text.tag_names
+        ([['Ada', 'wrote'], ['#']], ['B-person', 'O'])
+    """
+    separators = _checks.strings("separators", separators)
+    lines = _read_lines(path, encoding)
+    sentences: list[list[_Row]] = [[]]
+    for number, line in enumerate(lines, start=1):
+        columns = _columns(line)
+        if not line or columns[0] in separators:
+            sentences.append([])
+        elif sentences[-1] or not _METADATA.fullmatch(line):
+            sentences[-1].append((number, columns))
+    sentences = [*filter(None, sentences)]
+    if rows := [row for sentence in sentences for row in sentence]:
+        if len(rows[0][1]) == 10 and rows[0][1][0] in ("1", "1-2") and (word_column, tag_column) == (0, -1):
+            raise ValueError(f"'{path}' is CoNLL-U, whose first column is no word. Use `read_conllu`.")
+        width = Counter(len(columns) for _, columns in rows).most_common(1)[0][0]
+        _check_width(path, rows, width)
+        wanted = [word_column] if tag_column is None else [word_column, tag_column]
+        if len({column % width for column in wanted if -width <= column < width}) < len(wanted):
+            raise ValueError(
+                f"'{path}', line {rows[0][0]}: {rows[0][1]} has {width} column(s), so word_column="
+                f"{word_column} and tag_column={tag_column} do not fit. Separate columns by tabs or spaces, "
+                "or pass `tag_column=None` for a file without tags."
+            )
+    return TaggedText(
+        *_words_and_tags(path, sentences, word_column, tag_column, tags), lines, sentences, None
+    )
+
+
+def read_conllu(
+    path: PathLike, *, column: str = "upos", tags: Collection[str] | None = None, encoding: str = "utf-8"
+) -> TaggedText:
+    """Reads Universal Dependencies' format, without comments, multiword tokens (3-4) and empty nodes (8.1).
+
+    Args:
+        path: The file.
+        column: The column of tags: "upos", "xpos", "deprel" or another of CoNLL-U's.
+        tags, encoding: As for `read_conll`.
+
+    Example:
+        >>> import pathlib
+        >>> _ = pathlib.Path("a.conllu").write_text("# text = Go\\n1\\tGo\\tgo\\tVERB\\tVB\\t_\\t0\\troot\\t_\\t_\\n")
+        >>> ksl.data.read_conllu("a.conllu", column="xpos").tags
+        [['VB']]
+    """
+    if column not in _CONLLU_COLUMNS[2:]:
+        raise ValueError(f"`column` must be one of {_CONLLU_COLUMNS[2:]}. Received: {column!r}.")
+    lines = _read_lines(path, encoding)
+    sentences = [*filter(None, _conllu_sentences(path, lines))]
+    place = _CONLLU_COLUMNS.index(column)
+    return TaggedText(*_words_and_tags(path, sentences, 1, place, tags), lines, sentences, place)
+
+
+def _conllu_sentences(path: PathLike, lines: list[str]) -> Iterator[list[_Row]]:
+    sentence: list[_Row] = []
+    for number, line in enumerate([*lines, ""], start=1):
+        if not line:
+            yield sentence
+            sentence = []
+        elif not line.startswith("#"):
+            row = number, _columns(line)
+            _check_width(path, [row], len(_CONLLU_COLUMNS))
+            if (word_id := row[1][0]) == str(len(sentence) + 1):
+                sentence.append(row)
+            elif not re.fullmatch(r"\d+[-.]\d+", word_id):
+                raise ValueError(
+                    f"'{path}', line {number}: word {len(sentence) + 1} is due, but the id is {word_id!r}. "
+                    "Number each sentence's words from 1, and put a blank line between sentences only."
+                )
+
+
+def _read_lines(path: PathLike, encoding: str) -> list[str]:
+    try:
+        text = Path(path).expanduser().read_text(encoding)
+        if "\0" in text:
+            raise UnicodeError("it holds NUL bytes, as UTF-16 and binary files do")
+    except UnicodeError as error:
+        raise ValueError(
+            f"'{path}' is not {encoding} text ({error}). Name its encoding, as in `encoding='cp1252'` or "
+            "'utf-16'."
+        ) from None
+    # `splitlines` and a bare `strip` would also cut at characters that words may hold, such as U+00A0.
+    return [line.strip(" \t") for line in text.removeprefix("\ufeff").split("\n")]
+
+
+def _columns(line: str) -> list[str]:
+    return re.split(r" *\t[ \t]*" if "\t" in line else " +", line)
+
+
+def _check_width(path: PathLike, rows: list[_Row], width: int) -> None:
+    for number, columns in rows:
+        if len(columns) != width:
+            raise ValueError(
+                f"'{path}', line {number}: expected {width} columns but found {len(columns)}, "
+                f"{_checks.brief(columns)}. Complete or remove the line. A word with a space needs tabs "
+                "between the columns."
+            )
+
+
+def _words_and_tags(
+    path: PathLike,
+    sentences: list[list[_Row]],
+    word_column: int,
+    tag_column: int | None,
+    allowed: Collection[str] | None,
+) -> tuple[list[list[str]], list[list[str]]]:
+    if not sentences:
+        raise ValueError(f"'{path}' holds no words. Pass a file with one word a line.")
+    words = [[columns[word_column] for _, columns in rows] for rows in sentences]
+    if tag_column is None:
+        return words, [[] for _ in sentences]
+    if allowed is not None:
+        known = set(_checks.strings("tags", allowed))
+        for number, columns in (row for rows in sentences for row in rows):
+            if columns[tag_column] not in known:
+                raise ValueError(
+                    f"'{path}', line {number}: unknown tag {columns[tag_column]!r}. Correct it, or add it "
+                    f"to the known tags: {', '.join(sorted(known))}."
+                )
+    return words, [[columns[tag_column] for _, columns in rows] for rows in sentences]

@@ -1,0 +1,85 @@
+"""Ids for whole words and for their characters."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from keras_seqlab.data import _checks
+
+_PADDING, _UNKNOWN, _UNKNOWN_CAPITAL, _FIRST_WORD = range(4)
+_EDGE, _FIRST_CHARACTER = 2, 3
+
+
+class Vocabulary:
+    """Numbers the words of a training text, and their characters. Id 0 is padding.
+
+    A word that is not listed counts as its lower-case form, or else as one of two unknown words: with a
+    capital or without.
+
+    Args:
+        sentences: Lists of words. The same ones always give the same ids.
+        lowercase: Whether word ids ignore case. Characters keep it.
+
+    Attributes:
+        num_words, num_characters: The rows that an embedding of each needs.
+
+    Example:
+        >>> vocabulary = ksl.data.Vocabulary([["a", "cat"], ["a", "dog"]])
+        >>> [ids.tolist() for ids in vocabulary.words([["A", "cat", "cow", "Rex"]])]
+        [[3, 4, 1, 2]]
+        >>> vocabulary.characters([["a", "cat"]], width=4)[0].tolist()
+        [[2, 3, 2, 0], [2, 4, 8, 2]]
+    """
+
+    def __init__(self, sentences: Iterable[Iterable[str]], *, lowercase: bool = False) -> None:
+        words = [word for sentence in _checked(sentences) for word in sentence]
+        self._lowercase = lowercase
+        counts = Counter(map(str.lower, words) if lowercase else words)
+        listed = sorted(counts)
+        self._words = {word: index for index, word in enumerate(listed, start=_FIRST_WORD)}
+        characters = sorted({character for word in set(words) for character in word})
+        self._characters = {letter: index for index, letter in enumerate(characters, start=_FIRST_CHARACTER)}
+        self._counts = np.array([np.inf] * _FIRST_WORD + [counts[word] for word in listed])
+        self._if_hidden = np.array([*range(_FIRST_WORD), *map(_unknown, listed)], np.int32)
+        self.num_words = _FIRST_WORD + len(listed)
+        self.num_characters = _FIRST_CHARACTER + len(characters)
+
+    def words(self, sentences: Iterable[Iterable[str]]) -> list[np.ndarray]:
+        """Each sentence's word ids: (words,)."""
+
+        def look_up(word: str) -> int:
+            word = word.lower() if self._lowercase else word
+            return self._words.get(word) or self._words.get(word.lower()) or _unknown(word)
+
+        return [np.array([*map(look_up, sentence)], np.int32) for sentence in _checked(sentences)]
+
+    def characters(self, sentences: Iterable[Iterable[str]], *, width: int = 16) -> list[np.ndarray]:
+        """Each sentence's character ids: (words, width).
+
+        A mark stands at both ends of a word. A word too long for `width` loses its middle.
+        """
+        width = _checks.integer("width", width, minimum=3)
+
+        def spell(word: str) -> list[int]:
+            ids = [_EDGE, *(self._characters.get(letter, _UNKNOWN) for letter in word), _EDGE]
+            del ids[width // 2 : max(len(ids) - (width + 1) // 2, 0)]
+            return ids + [_PADDING] * (width - len(ids))
+
+        return [np.array([*map(spell, words)], np.int32).reshape(-1, width) for words in _checked(sentences)]
+
+    def hide_rare(self, ids: np.ndarray, rng: np.random.Generator, *, strength: float = 0.5) -> np.ndarray:
+        """Makes a word seen `n` times unknown with probability `strength / (strength + n)`.
+
+        As a `BucketedDataset`'s `augment`, it teaches a model what to do with unknown words.
+        """
+        hidden = rng.random(np.shape(ids)) < strength / (strength + self._counts[ids])
+        return np.where(hidden, self._if_hidden[ids], ids)
+
+
+def _unknown(word: str) -> int:
+    return _UNKNOWN_CAPITAL if word[:1].isupper() else _UNKNOWN
+
+
+def _checked(sentences: Iterable[Iterable[str]]) -> list[list[str]]:
+    return [_checks.strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]

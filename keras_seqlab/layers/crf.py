@@ -1,0 +1,141 @@
+"""The scores of a linear-chain conditional random field."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_seqlab import _checks, _masks
+from keras_seqlab._config import clone, register
+from keras_seqlab._types import Config, Shape, Tensor
+
+
+@register
+class CRF(keras.Layer):
+    """A linear-chain CRF (Lafferty, McCallum and Pereira 2001): `out[t, i, j] = A[i, j] + scores[t, j]`.
+
+    `out[t, i, j]` is the log-potential of tag `j` at step `t` after tag `i` at the real step before. At a
+    row's first real step the start scores stand in for every row of `A`, and its last real step gains the
+    end scores. So `ksl.losses.CRF` and `ksl.decoding.viterbi` need no weights. Padding outputs zeros.
+
+    The weights are `transitions`, which is `A[from, to]`, then `start` and `end`. The output is float32
+    under mixed precision.
+
+    Args:
+        num_tags: The number of tags.
+        allowed_transitions: Booleans `[from, to]`. What is false gets the score minus infinity, in training
+            and in decoding. An extra last row and column may say which tags can start and end a sequence,
+            as in the result of `ksl.decoding.allowed_transitions`.
+        transitions_initializer, transitions_regularizer: For all three weights.
+
+    Call arguments:
+        scores: (batch, time, num_tags), from a `Dense(num_tags)` say.
+        mask: (batch, time), true at real steps. By default, the mask that comes with `scores`.
+
+    Returns:
+        (batch, time, num_tags, num_tags).
+
+    Example:
+        >>> layer = ksl.layers.CRF(3, allowed_transitions=ksl.decoding.allowed_transitions(["O", "B", "I"]))
+        >>> ksl.decoding.viterbi(layer(np.array([[[3.0, 0, 0], [0, 1, 2]]]))).tolist()
+        [[0, 1]]
+    """
+
+    def __init__(
+        self,
+        num_tags: int,
+        *,
+        allowed_transitions: Any = None,
+        transitions_initializer: Any = "zeros",
+        transitions_regularizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
+        self.num_tags = _checks.count("num_tags", num_tags)
+        self.allowed_transitions = _with_boundary(allowed_transitions, self.num_tags)
+        self.transitions_initializer = keras.initializers.get(transitions_initializer)
+        self.transitions_regularizer = keras.regularizers.get(transitions_regularizer)
+
+    def build(self, scores_shape: Shape) -> None:
+        self._check_shape(scores_shape)
+        self.transitions, self.start, self.end = (
+            self.add_weight(
+                name=name,
+                shape=(self.num_tags,) * rank,
+                initializer=clone(self.transitions_initializer),
+                regularizer=self.transitions_regularizer,
+                autocast=False,
+            )
+            for name, rank in (("transitions", 2), ("start", 1), ("end", 1))
+        )
+
+    def call(self, scores: Tensor, mask: Tensor | None = None, scores_mask: Tensor | None = None) -> Tensor:
+        self._check_shape(scores.shape)
+        mask = _masks.resolve(scores, mask, scores_mask)
+        scores = _masks.zero_padding(ops.cast(scores, self._output_dtype), mask)
+        transitions, start, end = self._constrained_weights()
+        real = ops.ones_like(scores[:, :, 0], "int32") if mask is None else ops.cast(mask, "int32")
+        seen = ops.cumsum(real, axis=1, dtype="int32")
+        is_first, is_last = ops.equal(seen, 1), ops.equal(seen, seen[:, -1:])
+        scores = scores + ops.where(is_last[..., None], end, ops.zeros_like(end))
+        moves = ops.where(is_first[..., None, None], start[None], transitions)
+        return _masks.zero_padding(moves + scores[:, :, None], mask)
+
+    def _constrained_weights(self) -> list[Tensor]:
+        weights = [
+            ops.cast(weight, self._output_dtype) for weight in (self.transitions, self.start, self.end)
+        ]
+        if (allowed := self.allowed_transitions) is None:
+            return weights
+        parts = allowed[:-1, :-1], allowed[-1, :-1], allowed[:-1, -1]
+        return [
+            ops.where(part, weight, ops.full_like(weight, -np.inf))
+            for part, weight in zip(parts, weights, strict=True)
+        ]
+
+    @property
+    def _output_dtype(self) -> str:
+        return "float64" if self.compute_dtype == "float64" else "float32"
+
+    def _check_shape(self, shape: Shape) -> None:
+        if _checks.sequence_shape(self, shape, name="scores") != self.num_tags:
+            raise ValueError(
+                f"CRF '{self.name}' needs one score for each of its {self.num_tags} tags. Received shape "
+                f"{tuple(shape)}. Put `keras.layers.Dense({self.num_tags})` before it."
+            )
+
+    def compute_output_shape(self, scores_shape: Shape) -> Shape:
+        self._check_shape(scores_shape)
+        return (*scores_shape, self.num_tags)
+
+    def compute_output_spec(self, scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return keras.KerasTensor(self.compute_output_shape(scores.shape), self._output_dtype)
+
+    def compute_mask(self, scores: Tensor, previous_mask: Tensor | None) -> Tensor | None:
+        return None if previous_mask is None else ops.cast(previous_mask, "bool")
+
+    def get_config(self) -> Config:
+        allowed = self.allowed_transitions
+        return {
+            **super().get_config(),
+            "num_tags": self.num_tags,
+            "allowed_transitions": None if allowed is None else allowed.tolist(),
+            "transitions_initializer": keras.initializers.serialize(self.transitions_initializer),
+            "transitions_regularizer": keras.regularizers.serialize(self.transitions_regularizer),
+        }
+
+
+def _with_boundary(given: Any, num_tags: int) -> np.ndarray | None:
+    """The allowed transitions, with a last row for the start and a last column for the end."""
+    if given is None:
+        return None
+    allowed = np.asarray(given)
+    if allowed.shape not in [(num_tags,) * 2, (num_tags + 1,) * 2] or not np.isin(allowed, (0, 1)).all():
+        raise ValueError(
+            f"`allowed_transitions` must be booleans of shape {(num_tags,) * 2} or {(num_tags + 1,) * 2}. "
+            f"Received {allowed.dtype} of shape {allowed.shape}. For a list of BIO or BIOES tags, pass "
+            "`ksl.decoding.allowed_transitions(tags)`."
+        )
+    return np.pad(allowed.astype(bool), (0, num_tags + 1 - len(allowed)), constant_values=True)

@@ -1,0 +1,64 @@
+"""What the losses of whole sequences share."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlab import _masks
+from keras_seqlab._types import Tensor
+
+# Stands for log 0. Minus infinity itself would turn gradients into NaN.
+LOG_ZERO = -1e30
+
+
+def floored(log_values: Tensor) -> Tensor:
+    """Lifts minus infinity to `LOG_ZERO`, and lets NaN through on every backend."""
+    return ops.where(log_values < LOG_ZERO, ops.cast(LOG_ZERO, log_values.dtype), log_values)
+
+
+def is_log_zero(log_values: Tensor) -> Tensor:
+    return log_values < LOG_ZERO / 2
+
+
+def real_steps(outputs: Tensor) -> Tensor:
+    """The mask that comes with a model's `outputs`, or all true: (batch, time)."""
+    mask = _masks.resolve(outputs, _masks.attached_to(outputs))
+    return ops.ones(ops.shape(outputs)[:2], "bool") if mask is None else mask
+
+
+class SequenceLoss(keras.losses.Loss):
+    """One value a row. The mask says which steps make up the row, where Keras would weigh by it."""
+
+    def __init__(self, *, reduction: str | None, name: str, **kwargs: Any) -> None:
+        super().__init__(reduction=reduction, name=name, **kwargs)
+        if self.dtype not in ("float32", "float64"):
+            raise ValueError(
+                f"{type(self).__name__} sums over whole sequences, which {self.dtype} is too coarse for. "
+                "Pass `dtype='float32'`."
+            )
+
+    def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        labels, outputs = ops.convert_to_tensor(y_true), ops.convert_to_tensor(y_pred)
+        if len(labels.shape) == 3 and labels.shape[-1] == 1:
+            labels = labels[..., 0]
+        self._check_shapes(tuple(labels.shape), tuple(outputs.shape))
+        if sample_weight is not None:
+            sample_weight = ops.convert_to_tensor(sample_weight)
+            if tuple(sample_weight.shape[1:]) not in [(), (1,)]:
+                raise ValueError(
+                    f"{type(self).__name__} scores whole rows, so it takes one sample weight a row. Received "
+                    f"shape {tuple(sample_weight.shape)}. Mark padding by a mask on the model's output."
+                )
+        mask = real_steps(outputs)
+        outputs = _masks.zero_padding(ops.cast(outputs, self.dtype), mask)
+        return super().__call__(labels, self._row_losses(labels, outputs, mask), sample_weight)
+
+    def call(self, y_true: Tensor, row_losses: Tensor) -> Tensor:
+        return row_losses  # Keras only weighs and reduces them
+
+    def _check_shapes(self, labels: tuple, outputs: tuple) -> None:
+        raise NotImplementedError
+
+    def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor) -> Tensor:
+        raise NotImplementedError

@@ -1,0 +1,106 @@
+"""Connectionist temporal classification."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_seqlab import _backend, _checks
+from keras_seqlab._config import register
+from keras_seqlab._types import Nested, Shape, Tensor
+from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, floored, is_log_zero
+
+
+@register
+class CTC(SequenceLoss):
+    """`-log P(labels)` for each row, summed over all alignments to its frames (Graves et al. 2006).
+
+    Labels are (batch, labels), and logits (batch, frames, classes). Id 0 is the blank, and pads the labels.
+    Frames that the logits' mask marks as padding are left out. An id that is no class is an error, or NaN
+    in compiled code.
+
+    A row needs a frame for each label, and one more between equal neighbours. With fewer it has no
+    alignment, and its loss and gradient are 0. `ksl.metrics.ImpossibleRows` counts such rows.
+
+    Rows are averaged, and not divided by their lengths. Sample weights are one a row.
+
+    Example:
+        >>> round(float(ksl.losses.CTC()(np.array([[1, 0]]), np.zeros((1, 2, 3)))), 4)
+        1.0986
+    """
+
+    def __init__(
+        self, *, reduction: str | None = "sum_over_batch_size", name: str = "ctc", **kwargs: Any
+    ) -> None:
+        super().__init__(reduction=reduction, name=name, **kwargs)
+
+    def _check_shapes(self, labels: Shape, outputs: Shape) -> None:
+        if len(labels) != 2 or len(outputs) != 3 or not _checks.shapes_agree(labels[:1], outputs[:1]):
+            raise ValueError(
+                "CTC needs label ids of shape (batch, labels) and logits of shape (batch, frames, classes). "
+                f"Received {labels} and {outputs}."
+            )
+
+    def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor) -> Tensor:
+        remedy = "Pad labels with 0, and give the model one class more than there are labels: 0 is the blank."
+        labels, outside = _checks.indices(labels, outputs.shape[-1], "y_true", remedy)
+        log_likelihood = _forward(floored(ops.log_softmax(outputs, axis=-1)), _packed(labels), mask)
+        losses = ops.where(is_log_zero(log_likelihood), ops.zeros_like(log_likelihood), -log_likelihood)
+        return _checks.nan_where(ops.any(outside, axis=1), losses)
+
+
+def frames_needed(labels: Tensor) -> Tensor:
+    """The fewest frames that each row of labels can be aligned to: (batch,)."""
+    labels = _packed(ops.cast(labels, "int32"))
+    is_label = ops.cast(ops.not_equal(labels, 0), "int32")
+    return ops.sum(is_label * (1 + ops.cast(_repeats(labels), "int32")), axis=1)
+
+
+def _packed(labels: Tensor) -> Tensor:
+    """The labels moved to the left of their padding, with at least one 0 after them."""
+    labels = ops.pad(labels, ((0, 0), (0, 1)))
+    width = ops.shape(labels)[1]
+    places = ops.arange(width, dtype="int32") + width * ops.cast(ops.equal(labels, 0), "int32")
+    return ops.take_along_axis(labels, ops.argsort(places, axis=1), axis=1)
+
+
+def _repeats(labels: Tensor) -> Tensor:
+    return ops.equal(labels, ops.pad(labels, ((0, 0), (1, 0)))[:, :-1])
+
+
+def _log_add(first: Tensor, second: Tensor) -> Tensor:
+    # On TensorFlow, `ops.logaddexp` has a wrong gradient where its arguments are equal.
+    top = ops.stop_gradient(ops.maximum(first, second))
+    return top + ops.log(ops.exp(first - top) + ops.exp(second - top))
+
+
+@_backend.holds_a_loop
+def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+    """Each row's log-likelihood.
+
+    `on_label[u]` sums the alignments so far that end on label `u`, and `on_blank[u]` those that end on the
+    blank before it. Each step takes their maximum out, so that long rows stay precise.
+    """
+    is_label, repeats = ops.not_equal(labels, 0), _repeats(labels)
+    # One gather for all frames: one a frame would have a full-size gradient each time.
+    emitted = ops.take_along_axis(log_probabilities, labels[:, None], axis=2)
+    emitted = ops.where(is_label[:, None], emitted, ops.cast(LOG_ZERO, emitted.dtype))
+    nothing = ops.full_like(emitted[:, 0], LOG_ZERO)
+    edge = nothing[:, :1]
+
+    def ready_for_label(on_blank: Tensor, on_label: Tensor) -> Tensor:
+        return _log_add(on_blank, ops.concatenate([edge, on_label[:, :-1]], axis=1))
+
+    def step(carry: Nested, slices: Nested) -> tuple[Nested, Tensor]:
+        (on_blank, on_label), (blank, label, real) = carry, slices
+        ready = ready_for_label(on_blank, on_label)
+        entering = ops.where(repeats, on_blank, ready)  # only a blank separates equal labels
+        on_label = ops.where(real, _log_add(on_label, entering) + label, on_label)
+        on_blank = ops.where(real, ready + blank, on_blank)
+        growth = ops.stop_gradient(ops.max(ops.maximum(on_blank, on_label), axis=1, keepdims=True))
+        return (on_blank - growth, on_label - growth), growth
+
+    start = ops.concatenate([ops.zeros_like(edge), nothing[:, 1:]], axis=1), nothing
+    sequences = log_probabilities[..., :1], emitted, mask[..., None]
+    last, growth = _backend.scan(step, start, tuple(ops.swapaxes(tensor, 0, 1) for tensor in sequences))
+    lengths = ops.sum(ops.cast(is_label, "int32"), axis=1, keepdims=True)
+    return (ops.take_along_axis(ready_for_label(*last), lengths, axis=1) + ops.sum(growth, axis=0))[:, 0]

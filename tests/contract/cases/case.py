@@ -1,0 +1,29 @@
+"""What the contract needs to know about a layer."""
+
+import dataclasses
+from collections.abc import Callable
+
+import keras
+
+from tests.helpers import AttachMask
+
+FEATURES = 4
+
+
+@dataclasses.dataclass
+class Case:
+    """`reference(weights, xs)` maps one unpadded row to its outputs: (steps, width), or (width,)."""
+
+    make: Callable
+    reference: Callable
+    call: Callable = lambda layer, x: layer(x)
+    output_mask: Callable = lambda mask: mask
+    empty_row: Callable = lambda weights: 0  # for layers that return one vector a row
+    output_dtype: Callable = lambda compute_dtype: compute_dtype
+    always_compile: bool = False
+
+    def make_model(self, inputs):
+        """`inputs` is the sequences, or a list of the sequences and their mask."""
+        return keras.Model(
+            inputs, self.call(self.make(), AttachMask()(inputs) if isinstance(inputs, list) else inputs)
+        )
