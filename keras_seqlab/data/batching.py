@@ -1,7 +1,6 @@
 """Batches of sequences of similar length."""
 
-import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +9,7 @@ from keras import ops, tree
 
 from keras_seqlab import _masks
 from keras_seqlab._types import Nested
-from keras_seqlab.data import _checks
+from keras_seqlab.data import _buckets, _checks
 from keras_seqlab.data._order import EpochCounter
 
 
@@ -62,30 +61,27 @@ class BucketedDataset(keras.utils.PyDataset):
     ) -> None:
         super().__init__(**kwargs)
         self.labels = None if labels is None else _checks.strings("labels", labels)
+        if self.labels is not None and len(set(self.labels)) < len(self.labels):
+            raise ValueError(f"`labels` must list each name once. Received: {_checks.brief(self.labels)}.")
         self.batch_size = _checks.integer("batch_size", batch_size, minimum=1)
         self._seed = _checks.integer("seed", seed, minimum=0)
         self._shuffle, self._augment = shuffle, augment
         if y is None and sample_weight is not None:
             raise ValueError("`sample_weight` weighs the targets, but there is no `y`. Pass it too.")
         if y is not None and self.labels is not None:
-            y = _label_ids(y, self.labels)
+            y = _buckets.label_ids(y, self.labels)
         given = {"x": x, "y": y, "sample_weight": sample_weight}
-        self._parts = tuple(_columns(name, part) for name, part in given.items() if part is not None)
+        self._parts = tuple(_buckets.columns(name, part) for name, part in given.items() if part is not None)
 
         columns = tree.flatten(self._parts)
         counts = {column.name: len(column.rows) for column in columns}
         if len(set(counts.values())) > 1:
             raise ValueError(f"Inputs and targets need the same number of rows. Received: {counts}.")
-        sequences = [column.shapes[:, 0] for column in tree.flatten(self._parts[0]) if column.shapes.size]
-        if not sequences:
-            raise ValueError(
-                "`x` must hold sequences, but each row is one number. Put one sequence in a list."
-            )
-        self._steps = np.max(sequences, axis=0)
-        self.lengths = _bucket_lengths(self._steps, lengths)
-        self._buckets = np.searchsorted(self.lengths, self._steps)
+        self._steps = _buckets.row_steps(tree.flatten(self._parts[0]))
+        self.lengths = _buckets.bucket_lengths(self._steps, lengths)
+        self._bucket_of = np.searchsorted(self.lengths, self._steps)
         for column in columns:
-            column.choose_shapes(self._steps, self._buckets, self.lengths)
+            column.choose_shapes(self._steps, self._bucket_of, self.lengths)
         self._epochs = EpochCounter()
         self._plan: tuple[int, list[np.ndarray]] | None = None
         self._predictor: _WithMask | None = None
@@ -138,14 +134,14 @@ class BucketedDataset(keras.utils.PyDataset):
     def _target_rows(self) -> list[np.ndarray] | None:
         """The targets, if they are one sequence of labels a row."""
         y = self._parts[1] if len(self._parts) > 1 else None
-        return y.rows if isinstance(y, _Column) and y.shapes.shape[1] == 1 else None
+        return y.rows if isinstance(y, _buckets.Column) and y.shapes.shape[1] == 1 else None
 
     def _rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
 
     def _batches(self, rng: np.random.Generator | None) -> list[np.ndarray]:
         """Each batch's rows. What is left of a bucket joins the next, so only one batch is not full."""
-        order = np.lexsort((self._steps if rng is None else rng.random(len(self._steps)), self._buckets))
+        order = np.lexsort((self._steps if rng is None else rng.random(len(self._steps)), self._bucket_of))
         first, *others = np.split(order, range(self.batch_size, len(order), self.batch_size))
         middle = (
             others[:-1] if rng is None else [others[index] for index in rng.permutation(len(others[:-1]))]
@@ -154,7 +150,7 @@ class BucketedDataset(keras.utils.PyDataset):
         return [first, *others[-1:], *middle]
 
     def _padded(self, columns: Nested, rows: np.ndarray) -> Nested:
-        return tree.map_structure(lambda column: column.padded(rows, self._buckets[rows[-1]]), columns)
+        return tree.map_structure(lambda column: column.padded(rows, self._bucket_of[rows[-1]]), columns)
 
     def _predict(self, model: keras.Model) -> tuple[list, list]:
         """Each row's output without padding, and the mask that was applied to it."""
@@ -172,7 +168,7 @@ class BucketedDataset(keras.utils.PyDataset):
 
     def _input_mask(self, rows: np.ndarray, output_shape: tuple[int, ...]) -> np.ndarray | None:
         """The real steps of an output that came without a mask, or None if it has no time axis."""
-        length = self.lengths[self._buckets[rows[-1]]]
+        length = self.lengths[self._bucket_of[rows[-1]]]
         if len(output_shape) < 3:
             return None
         if output_shape[1] != length:
@@ -182,49 +178,20 @@ class BucketedDataset(keras.utils.PyDataset):
             )
         return np.arange(length) < self._steps[rows, None]
 
-    def _named(self, sequences: Iterable[Iterable[int]]) -> list[list]:
-        rows = [np.asarray(row, int).tolist() for row in sequences]
+    def _named(self, results: Iterable[Any]) -> list:
+        """Each row's label id, or ids, as plain Python values: names, if there are any."""
+        rows = [np.asarray(row) for row in results]
+        if any(row.size and row.dtype.kind not in "iu" for row in rows):
+            raise TypeError(
+                "`decode` must give label ids for each row. For anything else, such as probabilities or "
+                "hypotheses, call the decoder yourself on the result of `predict(model)`."
+            )
         if (names := self.labels) is None:
-            return rows
-        if (largest := max(max(row, default=0) for row in rows)) >= len(names):
+            return [row.tolist() for row in rows]
+        if (largest := max(row.max(initial=0) for row in rows)) >= len(names):
             raise ValueError(f"The model predicts id {largest}, but `labels` has only {len(names)} names.")
-        return [[names[label] for label in row] for row in rows]
-
-
-class _Column:
-    """One input or target: an array for each row."""
-
-    def __init__(self, name: str, rows: Iterable[Any]) -> None:
-        self.name = name
-        self.rows = [_numbers(f"{name}[{index}]", row) for index, row in enumerate(rows)]
-        if not self.rows:
-            raise ValueError(f"`{name}` has no rows. Pass a list of sequences.")
-        filled = [row for row in self.rows if row.size] or self.rows  # `[]` has no dtype or rank of its own
-        sample = filled[0]
-        self.rows = [row if row.size else np.zeros((0, *sample.shape[1:])) for row in self.rows]
-        for index, row in enumerate(self.rows):
-            if row.ndim != sample.ndim or (row.dtype.kind == "f" and row.shape[1:] != sample.shape[1:]):
-                raise ValueError(
-                    f"`{name}[{index}]` has the shape {row.shape}, and another row {sample.shape}. Give "
-                    "every step the same features, with time as the first axis."
-                )
-        kinds = {row.dtype.kind for row in filled}
-        self.dtype = keras.config.floatx() if "f" in kinds else "bool" if kinds == {"b"} else "int32"
-        self.shapes = np.array([row.shape for row in self.rows], int)
-
-    def choose_shapes(self, steps: np.ndarray, buckets: np.ndarray, lengths: tuple[int, ...]) -> None:
-        """Fixes one padded shape a bucket, large enough for rows that join it from shorter ones."""
-        self._padded = np.array(
-            [self.shapes[buckets <= bucket].max(axis=0, initial=1) for bucket in range(len(lengths))]
-        )
-        if self.shapes.size and (self.shapes[:, 0] == steps).all():
-            self._padded[:, 0] = lengths
-
-    def padded(self, rows: np.ndarray, bucket: int) -> np.ndarray:
-        batch = np.zeros((len(rows), *self._padded[bucket]), self.dtype)
-        for place, row in enumerate(rows):
-            batch[(place, *map(slice, self.rows[row].shape))] = self.rows[row]
-        return batch
+        table = np.array(names, object)
+        return [table[row.astype(int)].tolist() if row.ndim else names[row] for row in rows]
 
 
 class _WithMask(keras.Model):
@@ -247,65 +214,3 @@ class _WithMask(keras.Model):
             )
         mask = _masks.attached_to(output)
         return (output,) if mask is None else (output, ops.copy(mask))
-
-
-def _columns(name: str, part: Any) -> Nested:
-    if isinstance(part, Mapping):
-        return {key: _Column(f"{name}[{key!r}]", rows) for key, rows in part.items()}
-    return _Column(name, part)
-
-
-def _numbers(name: str, row: Any) -> np.ndarray:
-    try:
-        array = ops.convert_to_numpy(row) if ops.is_tensor(row) else np.asarray(row)
-    except ValueError:
-        raise ValueError(f"The steps of `{name}` differ in size. Pad them to one size.") from None
-    if array.dtype.kind not in "biuf":
-        raise TypeError(
-            f"`{name}` must hold numbers. Received: {_checks.brief(row)}. Turn words into ids with a "
-            "`Vocabulary`, and list the names of targets in `labels`."
-        )
-    return array
-
-
-def _label_ids(y: Iterable[Iterable[str]], labels: list[str]) -> list[list[int]]:
-    ids = {label: index for index, label in enumerate(labels)}
-    if len(ids) < len(labels):
-        raise ValueError(f"`labels` must list each name once. Received: {_checks.brief(labels)}.")
-    rows = [list(row) for row in y]
-    for index, row in enumerate(rows):
-        if unknown := [label for label in row if label not in ids]:
-            raise ValueError(
-                f"`y[{index}]` holds {unknown[0]!r}, which is not in `labels`. Add or correct it."
-            )
-    return [[ids[label] for label in row] for row in rows]
-
-
-def _bucket_lengths(steps: np.ndarray, lengths: int | Iterable[int]) -> tuple[int, ...]:
-    if isinstance(lengths, numbers.Number) or not isinstance(lengths, Iterable):
-        return _least_padding(np.maximum(steps, 1), _checks.integer("lengths", lengths, minimum=1))
-    chosen = sorted({_checks.integer("lengths", length, minimum=1) for length in lengths})
-    if not chosen or steps.max() > chosen[-1]:
-        raise ValueError(
-            f"Row {steps.argmax()} has {steps.max()} steps, which fit none of `lengths`, {chosen}. Add a "
-            "longer one, or split the row."
-        )
-    return tuple(chosen)
-
-
-def _least_padding(steps: np.ndarray, count: int) -> tuple[int, ...]:
-    """At most `count` lengths that make the padded rows shortest in all, by dynamic programming."""
-    sizes = np.unique(steps)
-    sizes = np.append(0, sizes[:: -(len(sizes) // 1000 + 1)][::-1])  # thinned, to bound the table
-    covered = np.searchsorted(np.sort(steps), sizes, side="right")
-    # What a bucket costs that takes the rows above `sizes[i]`, up to `sizes[j]`
-    cost = np.where(sizes[:, None] <= sizes, (covered - covered[:, None]) * sizes, np.inf)
-    best, splits = cost[0], []
-    for _ in range(min(count, len(sizes)) - 1):
-        totals = best[:, None] + cost
-        best = totals.min(axis=0)
-        splits.append(totals.argmin(axis=0))
-    chosen = [len(sizes) - 1]
-    for split in reversed(splits):
-        chosen.append(split[chosen[-1]])
-    return tuple(sorted({int(sizes[index]) for index in chosen} - {0}))
