@@ -4,10 +4,13 @@ from keras_seqlab.layers.crf import CRF
 from keras_seqlab.layers.recurrent.base import Recurrent
 from keras_seqlab.layers.recurrent.brnn import BRNN
 from keras_seqlab.layers.recurrent.lstm import LSTM, CoupledLSTM, PeepholeLSTM
+from keras_seqlab.layers.standardize import Standardize
+from keras_seqlab.layers.subsample import Subsample
 from keras_seqlab.layers.transformer.attention import MultiHeadAttention
 from keras_seqlab.layers.transformer.blocks import TransformerEncoder
 from keras_seqlab.layers.transformer.heads import MaskedLMHead, NextSentenceHead
 from keras_seqlab.layers.transformer.position import LearnedPositionalEncoding, PositionalEncoding
+from keras_seqlab.layers.weight_noise import WeightNoise
 
 __all__ = [
     "BRNN",
@@ -21,5 +24,8 @@ __all__ = [
     "PeepholeLSTM",
     "PositionalEncoding",
     "Recurrent",
+    "Standardize",
+    "Subsample",
     "TransformerEncoder",
+    "WeightNoise",
 ]

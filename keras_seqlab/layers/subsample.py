@@ -1,0 +1,84 @@
+"""Shortening sequences, and their masks with them."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlab import _checks, _masks
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Shape, Tensor
+
+
+@register
+class Subsample(keras.Layer):
+    """Makes one step of each `factor` real steps: `y[k] = join(x[k·factor], ..., x[k·factor + factor - 1])`.
+
+    Windows count real steps only, wherever the padding stands. A row of `n` real steps gives
+    `ceil(n / factor)`, at the start of the output; zeros and a false mask follow them.
+
+    Args:
+        factor: The number of steps in a window.
+        mode: "stack" joins their features, and fills a short last window with zeros. "mean" averages the
+            steps that the window has. "pick" takes its first.
+
+    Call arguments:
+        sequences: (batch, time, features).
+        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+
+    Returns:
+        (batch, ceil(time / factor), features), with `factor` times the features for "stack".
+
+    Example:
+        >>> steps = np.arange(1.0, 6.0).reshape(1, 5, 1)
+        >>> keras.ops.convert_to_numpy(ksl.layers.Subsample(2)(steps)).tolist()
+        [[[1.0, 2.0], [3.0, 4.0], [5.0, 0.0]]]
+    """
+
+    def __init__(self, factor: int, *, mode: str = "stack", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.factor = _checks.count("factor", factor)
+        self.mode = _checks.one_of("mode", mode, ("stack", "mean", "pick"))
+
+    def call(self, sequences: Tensor, mask: Tensor | None = None) -> Tensor:
+        features = _checks.sequence_shape(self, sequences.shape)
+        mask = _masks.resolve(sequences, mask)
+        sequences = ops.cast(sequences, self.compute_dtype)
+        batch, time = ops.shape(sequences)[:2]
+        lengths = time
+        if mask is not None:
+            steps = _masks.positions(sequences, None)
+            real_first = ops.argsort(ops.where(mask, steps, steps + time), axis=1)
+            sequences = _masks.gather_steps(_masks.zero_padding(sequences, mask), real_first)
+            lengths = _lengths(mask)
+        if self.mode == "pick":
+            return sequences[:, :: self.factor]
+
+        count = (time + self.factor - 1) // self.factor
+        filled = ops.pad(sequences, ((0, 0), (0, self.factor - 1), (0, 0)))[:, : count * self.factor]
+        if self.mode == "stack":
+            return ops.reshape(filled, (batch, count, self.factor * features))
+        windows = ops.reshape(filled, (batch, count, self.factor, features))
+        sizes = ops.clip(lengths - ops.arange(count, dtype="int32")[None] * self.factor, 1, self.factor)
+        # Dividing first keeps the sum within float16's range.
+        return ops.sum(windows / ops.cast(sizes, self.compute_dtype)[..., None, None], axis=2)
+
+    def compute_mask(self, sequences: Tensor, previous_mask: Tensor | None) -> Tensor | None:
+        if previous_mask is None:
+            return None
+        mask = ops.cast(previous_mask, "bool")
+        windows = ops.cumsum(ops.ones_like(mask[:, :: self.factor], dtype="int32"), axis=1, dtype="int32") - 1
+        return ops.less(windows * self.factor, _lengths(mask))
+
+    def compute_output_shape(self, sequences_shape: Shape) -> Shape:
+        features = _checks.sequence_shape(self, sequences_shape)
+        batch, time, _ = sequences_shape
+        count = None if time is None else (time + self.factor - 1) // self.factor
+        return batch, count, features * self.factor if self.mode == "stack" else features
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "factor": self.factor, "mode": self.mode}
+
+
+def _lengths(mask: Tensor) -> Tensor:
+    return ops.sum(ops.cast(mask, "int32"), axis=1, keepdims=True)

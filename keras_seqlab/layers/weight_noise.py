@@ -1,0 +1,175 @@
+"""Gaussian noise on another layer's weights, in training."""
+
+import copy
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any, Self
+
+import keras
+from keras import ops, tree
+
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Nested, Shape, Tensor
+
+
+def _of_the_layer(name: str) -> property:
+    return property(operator.attrgetter(f"layer.{name}"), doc=f"The wrapped layer's `{name}`.")
+
+
+@register
+class WeightNoise(keras.Layer):
+    """Trains a layer at noisy weights (Graves 2012): `y = layer(x; θ + ε)`, with `ε ~ N(0, stddev²)`.
+
+    Each training call draws `ε` once, for all rows and steps, and for every trainable weight. The gradient
+    taken there updates the clean `θ`, which is what regularizers, inference and saved files see. The
+    weights, the call arguments, the outputs and their masks are the wrapped layer's.
+
+    Args:
+        layer: Any layer or model. A recurrent one can still go inside a `BRNN`.
+        stddev: The standard deviation of the noise. 0 turns it off.
+        seed: Seeds the noise.
+
+    Example:
+        >>> layer = ksl.layers.WeightNoise(ksl.layers.BRNN(ksl.layers.PeepholeLSTM(8)))
+        >>> tuple(layer(np.ones((2, 5, 3)), training=True).shape)
+        (2, 16)
+    """
+
+    # What a bidirectional wrapper asks of a recurrent layer.
+    go_backwards = _of_the_layer("go_backwards")
+    return_sequences = _of_the_layer("return_sequences")
+    return_state = _of_the_layer("return_state")
+    stateful = _of_the_layer("stateful")
+    state_size = _of_the_layer("state_size")
+    reset_state = _of_the_layer("reset_state")
+    trace = _of_the_layer("trace")
+
+    def __init__(
+        self, layer: keras.Layer, *, stddev: float = 0.075, seed: int | None = None, **kwargs: Any
+    ) -> None:
+        if not isinstance(layer, keras.Layer):
+            raise ValueError(f"`layer` must be a layer, such as `ksl.layers.LSTM(64)`. Received: {layer!r}")
+        if not isinstance(stddev, numbers.Real) or not 0 <= float(stddev) < float("inf"):
+            raise ValueError(f"`stddev` must be a number of at least 0. Received: stddev={stddev!r}")
+        super().__init__(**{"dtype": layer.dtype_policy, "autocast": False} | kwargs)
+        self.layer = layer
+        self.stddev = float(stddev)
+        self.seed = seed
+        self.seed_generator = keras.random.SeedGenerator(seed)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Nested:
+        if not self.layer.built:
+            # The noise needs the weights, and only a call tells a layer with several inputs all their shapes.
+            symbolic_args, symbolic_kwargs = tree.map_structure(_symbolic, (args, kwargs))
+            with keras.name_scope(self.name):
+                self._delegate(self.layer, *symbolic_args, **symbolic_kwargs)
+        # Keras refuses tensors beside plain values in `**kwargs`, so the plain ones travel apart.
+        for name in sorted(kwargs.keys() - {"mask", "training", "options"}):
+            if not any(map(_is_array, tree.flatten(kwargs[name]))):
+                kwargs["options"] = {**kwargs.get("options", {}), name: kwargs.pop(name)}
+        return super().__call__(*args, **kwargs)
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.layer.built:
+            self.layer.build(input_shape)
+
+    def call(
+        self,
+        inputs: Nested,
+        *args: Any,
+        mask: Nested = None,
+        training: bool = False,
+        options: Config | None = None,
+        **kwargs: Any,
+    ) -> Nested:
+        kwargs |= {"mask": mask, "training": training, "options": options}
+        if not training or not self.stddev:
+            return self._delegate(self.layer, inputs, *args, **kwargs)
+        with _Overlay((weight, self._noisy(weight)) for weight in self.layer.trainable_weights) as overlay:
+            outputs = self._delegate(self.layer, inputs, *args, **kwargs)
+        overlay.pass_on(self)
+        return outputs
+
+    def _noisy(self, weight: keras.Variable) -> Tensor:
+        shape = tuple(weight.shape)
+        noise = keras.random.normal(shape, stddev=self.stddev, dtype=weight.dtype, seed=self.seed_generator)
+        return ops.add(weight, noise)
+
+    def _delegate(self, method: Any, *args: Any, options: Config | None = None, **kwargs: Any) -> Nested:
+        for name in ("mask", "training"):
+            if kwargs.get(name) is None or name not in self.layer.call_signature_parameters:
+                kwargs.pop(name, None)
+        return method(*args, **kwargs, **options or {})
+
+    @property
+    def compute_dtype(self) -> str:
+        # The noise joins the weights at their full precision. The wrapped layer does its own casting.
+        return self.variable_dtype
+
+    @property
+    def supports_masking(self) -> bool:
+        return self.layer.supports_masking
+
+    @supports_masking.setter
+    def supports_masking(self, value: bool) -> None:
+        self.layer.supports_masking = value
+
+    def compute_mask(self, inputs: Nested, previous_mask: Nested) -> Nested:
+        return self.layer.compute_mask(inputs, previous_mask)
+
+    def compute_output_shape(self, *shapes: Shape) -> Nested:
+        return self.layer.compute_output_shape(*shapes)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Nested:
+        return self._delegate(self.layer.compute_output_spec, *args, **kwargs)
+
+    def get_config(self) -> Config:
+        layer = keras.saving.serialize_keras_object(self.layer)
+        return {**super().get_config(), "layer": layer, "stddev": self.stddev, "seed": self.seed}
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        config = copy.deepcopy(config)
+        if "go_backwards" in config:  # how a bidirectional wrapper asks for its second direction
+            inner = config["layer"]["config"]
+            inner |= {"go_backwards": config.pop("go_backwards"), "name": f"{inner['name']}_backward"}
+        return cls(keras.saving.deserialize_keras_object(config.pop("layer")), **config)
+
+
+class _Overlay(keras.StatelessScope):
+    """Shows other values for some variables, and leaves the rest as they are outside.
+
+    A plain nested scope would hide the one in which `fit` runs on JAX, and would swallow losses and every
+    update: dropout seeds, carried states, moving averages.
+    """
+
+    def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]]) -> None:
+        super().__init__(list(values), collect_losses=True)
+        self.updated: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        value = super().get_current_value(variable)
+        if value is None and self.original_scope is not None:
+            return self.original_scope.get_current_value(variable)
+        return value
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        super().add_update(update)
+        self.updated[id(update[0])] = update[0]
+
+    def pass_on(self, owner: keras.Layer) -> None:
+        """Once the scope is left, makes its updates and losses count outside."""
+        for variable in self.updated.values():
+            variable.assign(self.get_current_value(variable))
+        for loss in self.losses:
+            # In an outer scope, the layer that made a loss still claims it.
+            (self.original_scope or owner).add_loss(loss)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def _symbolic(value: Any) -> Any:
+    return keras.KerasTensor(tuple(value.shape), value.dtype) if _is_array(value) else value
