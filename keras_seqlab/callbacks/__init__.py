@@ -1,5 +1,6 @@
 """Callbacks for `fit`."""
 
 from keras_seqlab.callbacks.labelling import LabellingMetrics
+from keras_seqlab.callbacks.states import ResetStates
 
-__all__ = ["LabellingMetrics"]
+__all__ = ["LabellingMetrics", "ResetStates"]

@@ -3,7 +3,13 @@
 from keras_seqlab.layers.crf import CRF
 from keras_seqlab.layers.recurrent.base import Recurrent
 from keras_seqlab.layers.recurrent.brnn import BRNN
+from keras_seqlab.layers.recurrent.clockwork import ClockworkRNN
+from keras_seqlab.layers.recurrent.depth_gated import DepthGatedLSTM
+from keras_seqlab.layers.recurrent.grid import GridLSTM
+from keras_seqlab.layers.recurrent.gru import GRU
 from keras_seqlab.layers.recurrent.lstm import LSTM, CoupledLSTM, PeepholeLSTM
+from keras_seqlab.layers.recurrent.simple import SimpleRNN
+from keras_seqlab.layers.recurrent.state import reset_states
 from keras_seqlab.layers.standardize import Standardize
 from keras_seqlab.layers.subsample import Subsample
 from keras_seqlab.layers.transformer.attention import MultiHeadAttention
@@ -15,8 +21,12 @@ from keras_seqlab.layers.weight_noise import WeightNoise
 __all__ = [
     "BRNN",
     "CRF",
+    "GRU",
     "LSTM",
+    "ClockworkRNN",
     "CoupledLSTM",
+    "DepthGatedLSTM",
+    "GridLSTM",
     "LearnedPositionalEncoding",
     "MaskedLMHead",
     "MultiHeadAttention",
@@ -24,8 +34,10 @@ __all__ = [
     "PeepholeLSTM",
     "PositionalEncoding",
     "Recurrent",
+    "SimpleRNN",
     "Standardize",
     "Subsample",
     "TransformerEncoder",
     "WeightNoise",
+    "reset_states",
 ]

@@ -29,7 +29,9 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.contract
-every_case = pytest.mark.parametrize("name", CASES)
+every_case = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * case.slow) for name, case in CASES.items()]
+)
 
 X = normal(*MASK.shape, FEATURES)
 PADDED = [with_filler(X, MASK), MASK]
@@ -56,11 +58,12 @@ def expected(name, weights, x, mask):
 
 @functools.cache
 def expected_gradients(name):
-    """A random direction in the outputs, and its gradients for the inputs and each weight."""
-    x, weights = X.astype("float64"), build(name)[1]
+    """A random direction in the outputs, and its gradients for the inputs and each trainable weight."""
+    x, (model, weights) = X.astype("float64"), build(name)
+    trained = [value for value, weight in zip(weights, model.weights, strict=True) if weight.trainable]
     direction = normal(*expected(name, weights, x, MASK).shape, seed=2)
     return direction, finite_differences(
-        lambda: (expected(name, weights, x, MASK) * direction).sum(), [x, *weights]
+        lambda: (expected(name, weights, x, MASK) * direction).sum(), [x, *trained]
     )
 
 
@@ -74,7 +77,7 @@ def dtype_policy(name):
 
 
 def test_every_layer_has_a_case():
-    covered = {type(case.make()) for case in CASES.values()}
+    covered = {type(case.make()) for case in CASES.values() if not case.slow}
     exported = {getattr(ksl.layers, name) for name in ksl.layers.__all__}
     assert {layer for layer in exported if isinstance(layer, type)} - covered == {ksl.layers.Recurrent}
 
@@ -110,7 +113,7 @@ def test_gradients_with_nan_as_filler(name):
 def compiled_cases():
     """`torch.compile` needs a quarter of a minute for any Keras model, so there most cases are `slow`."""
     for name, case in CASES.items():
-        is_slow = BACKEND == "torch" and not case.always_compile
+        is_slow = case.slow or (BACKEND == "torch" and not case.always_compile)
         yield pytest.param(name, False, id=name, marks=[pytest.mark.slow] * is_slow)
     for name in ("brnn", "encoder") if BACKEND == "torch" else ():
         yield pytest.param(name, True, id=f"{name}-generated-code", marks=pytest.mark.slow)
@@ -125,7 +128,8 @@ def test_compiled_fit_follows_the_gradient(name, generate_code):
     assert model.jit_compile
     with compiling(generate_code):
         model.fit(PADDED, direction, shuffle=False, verbose=0)
-    steps = [old - new for old, new in zip([*weights, 1.0], model.get_weights(), strict=True)]
+    pairs = zip([*weights, 1.0], model.weights, strict=True)
+    steps = [old - array(weight) for old, weight in pairs if weight.trainable]
     assert_close(steps, [*wanted, (expected(name, weights, X, MASK) * direction).sum()])
 
 
@@ -201,13 +205,16 @@ for path in folder.glob("*.keras"):
 """
 
 
-def test_files_load_on_another_backend(tmp_path):
+@pytest.mark.parametrize("slow", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_files_load_on_another_backend(slow, tmp_path):
+    cases = {name: case for name, case in CASES.items() if case.slow == slow}
     np.save(tmp_path / "x.npy", with_filler(X, MASK, 0))
     wanted = {}
-    for name, case in CASES.items():
+    for name, case in cases.items():
         x = keras.Input((None, FEATURES))
         model = keras.Model(x, case.call(case.make(), keras.layers.Masking()(x)))
         wanted[name] = expected(name, randomize(model), X, MASK)
         model.save(tmp_path / f"{name}.keras")
-    run_python("-c", LOAD_AND_RUN, tmp_path, backend=NEXT_BACKEND)
-    assert_close({name: array(np.load(tmp_path / f"{name}.npy")) for name in CASES}, wanted)
+    definitions = "".join(case.definition for case in cases.values())
+    run_python("-c", definitions + LOAD_AND_RUN, tmp_path, backend=NEXT_BACKEND)
+    assert_close({name: array(np.load(tmp_path / f"{name}.npy")) for name in cases}, wanted)

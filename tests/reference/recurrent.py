@@ -74,6 +74,114 @@ def lstm(
     return np.reshape(outputs, (len(xs), len(h))), (h, c)
 
 
+def lstm_update(total, c):
+    """The new `(h, c)` from the pre-activations of i, f, g and o."""
+    i, f, g, o = total.reshape(4, -1)
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+    return sigmoid(o) * np.tanh(c), c
+
+
+def simple(weights, xs, *, bias=True, state=None):
+    kernel, recurrent, b = weights if bias else (*weights, 0)
+    hs = [np.zeros(len(recurrent)) if state is None else state[0]]
+    for x in xs:
+        hs.append(np.tanh(x @ kernel + hs[-1] @ recurrent + b))
+    return np.array(hs)[1:], (hs[-1],)
+
+
+def gru(weights, xs, *, reset_after=True, bias=True, state=None):
+    (w_z, w_r, w_g), (u_z, u_r, u_g) = (np.split(weight, 3, axis=1) for weight in weights[:2])
+    b = np.zeros((2, 3, len(u_z)))
+    if bias:
+        b[: 2 if reset_after else 1] = weights[2].reshape(-1, 3, len(u_z))
+    (b_z, b_r, _), b_g, b_u = b.sum(0), b[0, 2], b[1, 2]
+    hs = [np.zeros(len(u_z)) if state is None else state[0]]
+    for x in xs:
+        h = hs[-1]
+        z, r = sigmoid(x @ w_z + h @ u_z + b_z), sigmoid(x @ w_r + h @ u_r + b_r)
+        g = np.tanh(x @ w_g + b_g + (r * (h @ u_g + b_u) if reset_after else (r * h) @ u_g))
+        hs.append(z * h + (1 - z) * g)
+    return np.array(hs)[1:], (hs[-1],)
+
+
+def minimal_gated_unit(weights, xs, *, bias=True, state=None):
+    kernel, u_f, u_g, b = weights if bias else (*weights, 0)
+    hs = [np.zeros(len(u_f)) if state is None else state[0]]
+    for x in xs:
+        h, (x_f, x_g) = hs[-1], np.split(x @ kernel + b, 2)
+        f = sigmoid(x_f + h @ u_f)
+        hs.append((1 - f) * h + f * np.tanh(x_g + (f * h) @ u_g))
+    return np.array(hs)[1:], (hs[-1],)
+
+
+def clockwork(weights, xs, *, periods, bias=True, state=None):
+    kernel, *blocks, b = weights if bias else (*weights, np.zeros(weights[0].shape[1]))
+    h, clock = (np.zeros(len(b)), 0) if state is None else state
+    modules = np.split(np.arange(len(b)), len(periods))
+    hs = [h]
+    for t, x in enumerate(xs, start=int(clock)):
+        h = hs[-1].astype("float64")
+        for own, period, block in zip(modules, periods, blocks, strict=True):
+            if t % period == 0:
+                sources = np.hstack([m for m, other in zip(modules, periods, strict=True) if other >= period])
+                h[own] = np.tanh(x @ kernel[:, own] + hs[-1][sources] @ block + b[own])
+        hs.append(h)
+    return np.array(hs)[1:], (hs[-1], np.array(clock + len(xs)))
+
+
+def depth_gated(weights, xs, *, depth, gate_inputs=False, bias=True, state=None):
+    """A whole level at a time, where the layer takes a whole step at a time."""
+    weights, n = list(weights), len(weights[1])
+    hs, cs = np.zeros((2, depth, n)) if state is None else np.array(state, "float64")
+    cells_below = xs @ weights.pop() if gate_inputs else None
+    for level in range(depth):
+        kernel, recurrent = weights.pop(0), weights.pop(0)
+        weighted = xs @ kernel + (weights.pop(0) if bias else 0)
+        p, q = (None, None) if cells_below is None else weights.pop(0)
+        xs, cells = np.zeros((2, len(xs), n))
+        for t, a in enumerate(weighted):
+            i, f, g, o = (a[: 4 * n] + hs[level] @ recurrent).reshape(4, n)
+            c = sigmoid(f) * cs[level] + sigmoid(i) * np.tanh(g)
+            if cells_below is not None:
+                c += sigmoid(a[4 * n :] + p * cs[level] + q * cells_below[t]) * cells_below[t]
+            hs[level] = xs[t] = sigmoid(o) * np.tanh(c)
+            cs[level] = cells[t] = c
+        cells_below = cells
+    assert not weights
+    return xs, (hs, cs)
+
+
+def grid(weights, xs, *, depth, tied=False, depth_priority=True, bias=True, state=None):
+    weights = list(weights)
+    h_up, c_up = np.split(xs @ weights.pop(0) + (weights.pop(0) if bias else 0), 2, axis=1)
+    hs, cs = np.zeros((2, depth, h_up.shape[1])) if state is None else np.array(state, "float64")
+
+    def transform():
+        return np.vstack([weights.pop(0), weights.pop(0)]), weights.pop(0) if bias else 0
+
+    for level in range(depth):
+        if level == 0 or not tied:
+            (w_time, b_time), (w_depth, b_depth) = transform(), transform()
+        for t in range(len(xs)):
+            both = np.hstack([h_up[t], hs[level]])
+            hs[level], cs[level] = lstm_update(both @ w_time + b_time, cs[level])
+            if depth_priority:
+                both = np.hstack([h_up[t], hs[level]])
+            h_up[t], c_up[t] = lstm_update(both @ w_depth + b_depth, c_up[t])
+    assert not weights
+    return h_up, (hs, cs)
+
+
+def subsample(xs, factor, mode):
+    """The shortened sequence alone: there are no weights and no states."""
+    join = {
+        "stack": lambda window: np.pad(window, ((0, factor - len(window)), (0, 0))).ravel(),
+        "mean": lambda window: window.mean(0),
+        "pick": lambda window: window[0],
+    }[mode]
+    return np.array([join(xs[start : start + factor]) for start in range(0, len(xs), factor)])
+
+
 def bidirectional(cell, weights, xs):
     """The forward and the backward outputs, both in the input's order."""
     half = len(weights) // 2

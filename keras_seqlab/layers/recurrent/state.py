@@ -74,3 +74,30 @@ class Memory:
 
     def reset(self) -> None:
         self.in_use.assign(0)
+
+
+def stateful_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Every built layer in `model`, at any depth, that carries a state from one call to the next."""
+    # `Model.layers` stops at the first level, and plain layers have no public list of their own.
+    return [
+        layer
+        for layer in model._flatten_layers()
+        if layer.built and getattr(layer, "stateful", False) and hasattr(layer, "reset_state")
+    ]
+
+
+def reset_states(model: keras.Layer) -> None:
+    """Makes every stateful layer in `model` start its next call afresh, however deep it stands.
+
+    That includes Keras's own recurrent layers. `callbacks.ResetStates` does it during `fit`.
+
+    Example:
+        >>> inputs = keras.Input(batch_shape=(2, None, 3))
+        >>> model = keras.Sequential([inputs, ksl.layers.GRU(8, stateful=True)])
+        >>> first = model(np.ones((2, 5, 3)))
+        >>> ksl.layers.reset_states(model)
+        >>> bool(keras.ops.all(model(np.ones((2, 5, 3))) == first))
+        True
+    """
+    for layer in stateful_layers(model):
+        layer.reset_state()

@@ -21,6 +21,8 @@ class Case:
     empty_row: Callable = lambda weights: 0  # for layers that return one vector a row
     output_dtype: Callable = lambda compute_dtype: compute_dtype
     always_compile: bool = False
+    slow: bool = False
+    definition: str = ""  # what a new process must run to know a layer that is not the package's
 
     def make_model(self, inputs):
         """`inputs` is the sequences, or a list of the sequences and their mask."""

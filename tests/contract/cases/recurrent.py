@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import keras
@@ -5,6 +6,7 @@ import numpy as np
 
 from keras_seqlab import layers
 from tests.contract.cases.case import Case
+from tests.docs import CUSTOM_CELL, MinimalGatedUnit
 from tests.reference import recurrent
 
 
@@ -16,6 +18,26 @@ def sequence_case(cell, reference, *, units=3, **options):
 
 def lstm(**options):
     return partial(recurrent.lstm, **options)
+
+
+def cell_case(cell, reference, *, units=3, **options):
+    """For a cell whose reference takes the same options."""
+    return sequence_case(cell, partial(reference, **options), units=units, **options)
+
+
+def brnn_case(make_cell, reference):
+    return Case(
+        lambda: layers.BRNN(make_cell(2, return_sequences=True)),
+        lambda weights, xs: np.hstack(recurrent.bidirectional(reference, weights, xs)),
+    )
+
+
+def subsample_case(factor, mode):
+    return Case(
+        lambda: layers.Subsample(factor, mode=mode),
+        lambda weights, xs: recurrent.subsample(xs, factor, mode),
+        output_mask=lambda mask: np.arange(0, mask.shape[1], factor) < mask.sum(1, keepdims=True),
+    )
 
 
 CASES = {
@@ -42,4 +64,59 @@ CASES = {
             recurrent.lstm(weights[:3], xs)[0][-1] + recurrent.lstm(weights[3:], xs[::-1])[0][-1]
         ),
     ),
+    "lstm_every_option": sequence_case(
+        layers.LSTM,
+        lstm(peepholes="io", layer_norm=True, projection=True, clip=0.4, zoneout=(0.3, 0.2)),
+        units=6,
+        peepholes=["output", "input"],
+        peephole_mode="full",
+        layer_norm=True,
+        projection_dim=3,
+        cell_clip=0.4,
+        cell_zoneout=0.3,
+        hidden_zoneout=0.2,
+    ),
+    "simple": cell_case(layers.SimpleRNN, recurrent.simple),
+    "gru": cell_case(layers.GRU, recurrent.gru),
+    "clockwork": cell_case(layers.ClockworkRNN, recurrent.clockwork, periods=(1, 2, 3)),
+    "depth_gated": cell_case(layers.DepthGatedLSTM, recurrent.depth_gated, depth=2),
+    "grid": cell_case(layers.GridLSTM, recurrent.grid, depth=2, tied=True),
+    "documented_cell": dataclasses.replace(
+        cell_case(MinimalGatedUnit, recurrent.minimal_gated_unit), definition=CUSTOM_CELL
+    ),
+    # The noise takes its whole path in training, and is too faint to show.
+    "weight_noise": Case(
+        lambda: layers.WeightNoise(layers.GRU(3, reset_after=False, return_sequences=True), stddev=1e-9),
+        lambda weights, xs: recurrent.gru(weights, xs, reset_after=False)[0],
+    ),
+    "subsample": subsample_case(2, "stack"),
+    "standardize": Case(layers.Standardize, lambda weights, xs: (xs - weights[0]) / weights[1]),
 }
+
+# The options one at a time, and each cell in both directions.
+FURTHER_CASES = {
+    "full_peepholes": sequence_case(layers.PeepholeLSTM, lstm(peepholes="ifo"), peephole_mode="full"),
+    "forget_peephole": sequence_case(layers.LSTM, lstm(peepholes="f"), peepholes="forget"),
+    "layer_norm": sequence_case(layers.LSTM, lstm(layer_norm=True), units=6, layer_norm=True),
+    "projection": sequence_case(layers.LSTM, lstm(projection=True), projection_dim=2),
+    "cell_clip": sequence_case(layers.LSTM, lstm(clip=0.3), cell_clip=0.3),
+    "zoneout": sequence_case(layers.LSTM, lstm(zoneout=(0.5, 0.1)), cell_zoneout=0.5, hidden_zoneout=0.1),
+    "depth_gated_inputs": cell_case(layers.DepthGatedLSTM, recurrent.depth_gated, depth=3, gate_inputs=True),
+    "grid_untied": cell_case(layers.GridLSTM, recurrent.grid, depth=2),
+    "grid_without_priority": cell_case(layers.GridLSTM, recurrent.grid, depth=2, depth_priority=False),
+    "subsample_mean": subsample_case(2, "mean"),
+    "subsample_pick": subsample_case(3, "pick"),
+    "brnn_simple": brnn_case(layers.SimpleRNN, recurrent.simple),
+    "brnn_noisy_gru": brnn_case(
+        lambda *args, **options: layers.WeightNoise(layers.GRU(*args, **options), stddev=1e-9), recurrent.gru
+    ),
+    "brnn_clockwork": brnn_case(
+        partial(layers.ClockworkRNN, periods=(1, 2)), partial(recurrent.clockwork, periods=(1, 2))
+    ),
+    "brnn_depth_gated": brnn_case(layers.DepthGatedLSTM, partial(recurrent.depth_gated, depth=2)),
+    "brnn_grid": brnn_case(
+        partial(layers.GridLSTM, tied=True, depth_priority=False),
+        partial(recurrent.grid, depth=2, tied=True, depth_priority=False),
+    ),
+}
+CASES |= {name: dataclasses.replace(case, slow=True) for name, case in FURTHER_CASES.items()}
