@@ -11,24 +11,31 @@ import numpy as np
 
 import keras_seqlab as ksl
 
+SPELLING = 12  # characters kept of each word, with a mark at either end
+
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 for split in ("train", "dev", "test"):
     parser.add_argument(split, type=Path, help="a *.conllu file, or a word and its tag on each line")
-parser.add_argument("--epochs", type=int, default=14)
+parser.add_argument("--epochs", type=int, default=12)
 parser.add_argument("--no-characters", action="store_true", help="read whole words alone")
 parser.add_argument("--no-crf", action="store_true", help="give each word a softmax of its own")
+parser.add_argument("--encoding", default="utf-8", help="of the three files")
 parser.add_argument("--output", type=Path, help="write the test file here, with the predicted tags")
 args = parser.parse_args()
 keras.utils.set_random_seed(0)
 
-read = ksl.data.read_conllu if args.train.suffix.lower() == ".conllu" else ksl.data.read_conll
-train, dev, test = read(args.train), read(args.dev), read(args.test)
+train, dev, test = (
+    (ksl.data.read_conllu if path.suffix.lower() == ".conllu" else ksl.data.read_conll)(
+        path, encoding=args.encoding
+    )
+    for path in (args.train, args.dev, args.test)
+)
 tags = sorted({*train.tag_names, *dev.tag_names})
 vocabulary = ksl.data.Vocabulary(train.words, lowercase=not args.no_characters)
 
 
 def encode(text: ksl.data.TaggedText) -> dict[str, list]:
-    spelling = {} if args.no_characters else {"characters": vocabulary.characters(text.words, width=12)}
+    spelling = {} if args.no_characters else {"characters": vocabulary.characters(text.words, width=SPELLING)}
     return {"words": vocabulary.words(text.words), **spelling}
 
 
@@ -36,31 +43,36 @@ def hide_rare_words(x: dict[str, np.ndarray], rng: np.random.Generator) -> dict[
     return x | {"words": vocabulary.hide_rare(x["words"], rng)}
 
 
-train_data = ksl.data.BucketedDataset(encode(train), train.tags, labels=tags, lengths=6, augment=hide_rare_words)
-dev_data = ksl.data.BucketedDataset(encode(dev), dev.tags, labels=tags)
+train_data = ksl.data.BucketedDataset(
+    encode(train), train.tags, labels=tags, lengths=6, augment=hide_rare_words
+)
+dev_data = ksl.data.BucketedDataset(encode(dev), dev.tags, labels=tags, lengths=2)
 
 inputs = {"words": keras.Input((None,), dtype="int32", name="words")}
-x = keras.layers.Embedding(vocabulary.num_words, 100, mask_zero=True)(inputs["words"])
+x = keras.layers.Embedding(vocabulary.num_words, 100)(inputs["words"])
 if not args.no_characters:
-    inputs["characters"] = keras.Input((None, 12), dtype="int32", name="characters")
-    spelling = keras.layers.Embedding(vocabulary.num_characters, 24)(inputs["characters"])
-    spelling = keras.ops.max(keras.layers.Conv2D(128, (1, 4), activation="relu")(spelling), axis=2)
-    # Joining by a layer would lose the words' mask, since the spelling has none.
+    inputs["characters"] = keras.Input((None, SPELLING), dtype="int32", name="characters")
+    spelling = keras.layers.Embedding(vocabulary.num_characters, 24, "random_normal")(inputs["characters"])
+    spelling = keras.ops.max(keras.layers.Conv2D(128, (1, 4))(spelling), axis=2)
     x = keras.layers.Concatenate()([x, spelling])
-x = keras.layers.Dropout(0.3)(x)
-x = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(128, return_sequences=True))(x)
-x = keras.layers.Dropout(0.3)(x)
+x = keras.layers.Dropout(0.4)(x)
+x = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(128, return_sequences=True))(x, mask=inputs["words"] > 0)
+x = keras.layers.Dropout(0.4)(x)
 x = keras.layers.Dense(len(tags))(x)
 model = keras.Model(inputs, x if args.no_crf else ksl.layers.CRF(len(tags))(x))
 
 rate = keras.optimizers.schedules.CosineDecay(4e-3, args.epochs * len(train_data))
-model.compile(keras.optimizers.Adam(rate), ksl.losses.TokenCrossentropy() if args.no_crf else ksl.losses.CRF())
+model.compile(
+    keras.optimizers.Adam(rate), ksl.losses.TokenCrossentropy() if args.no_crf else ksl.losses.CRF()
+)
 scores = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.label_accuracy])
-keep_best = keras.callbacks.EarlyStopping("val_label_accuracy", mode="max", patience=5, restore_best_weights=True)
+keep_best = keras.callbacks.EarlyStopping(
+    "val_label_accuracy", mode="max", patience=6, restore_best_weights=True
+)
 model.fit(train_data, epochs=args.epochs, callbacks=[scores, keep_best], verbose=2)
 
 decode = ksl.decoding.argmax if args.no_crf else ksl.decoding.viterbi
-predictions = ksl.data.BucketedDataset(encode(test), labels=tags).predict(model, decode=decode)
+predictions = ksl.data.BucketedDataset(encode(test), labels=tags, lengths=2).predict(model, decode=decode)
 print(f"Test accuracy: {ksl.metrics.label_accuracy(test.tags, predictions):.2%} of the words, ", end="")
 print(f"{ksl.metrics.sequence_accuracy(test.tags, predictions):.2%} of the sentences")
 if args.output:

@@ -145,6 +145,11 @@ def entity_scores(references: Sequences, predictions: Sequences) -> EntityScores
         >>> scores.f1, scores.by_type["b"].recall
         (0.5, 1.0)
     """
+    references = list(references)
+    if any(isinstance(row, str) for row in references):
+        raise TypeError(
+            "Entity scores need a list of tags for each sentence. Put a single sequence in a list."
+        )
     counts: list[Counter[str]] = [Counter(), Counter(), Counter()]
     for reference, prediction in _pairs(references, predictions, equal_lengths=True):
         true, predicted = set(entities(reference)), set(entities(prediction))
@@ -223,7 +228,10 @@ def _rows(name: str, sequences: Sequences) -> list[list]:
         sequences = ops.convert_to_numpy(sequences)
     rows = [ops.convert_to_numpy(row) if ops.is_tensor(row) else row for row in sequences]
     if isinstance(sequences, str) or not all(isinstance(row, Sequence) or np.ndim(row) == 1 for row in rows):
-        raise TypeError(f"`{name}` must be a list of label sequences. Put a single sequence in a list.")
+        raise TypeError(
+            f"`{name}` must be a list of label sequences. Put a single sequence in a list. Decode a model's "
+            "scores first, with `ksl.decoding`."
+        )
     return [row.tolist() if isinstance(row, np.ndarray) else list(row) for row in rows]
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from keras_seqlab import decoding, losses
 from keras_seqlab.data.batching import BucketedDataset
-from keras_seqlab.metrics import EntityScores
+from keras_seqlab.metrics import EntityScores, entity_f1, entity_scores
 
+Decoder = Callable[[list], Sequence]
 Metric = Callable[[list, list], float | EntityScores]
 
 
@@ -21,7 +22,8 @@ class LabellingMetrics(keras.callbacks.Callback):
     the three again for each type, as in `val_entity_f1_person`.
 
     Args:
-        data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays.
+        data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays. Steps that the model's
+            mask leaves out, or whose own sample weight is 0, are not scored.
         metrics: Functions of references and predictions, such as those in `ksl.metrics`. A dictionary
             names them.
         decode: Turns a list of unpadded outputs into label ids. By default `ctc_greedy` under our CTC loss,
@@ -42,7 +44,7 @@ class LabellingMetrics(keras.callbacks.Callback):
         data: BucketedDataset | tuple[Any, Any],
         metrics: Iterable[Metric] | Mapping[str, Metric],
         *,
-        decode: Callable[[list], Sequence] | None = None,
+        decode: Decoder | None = None,
         labels: Iterable[str] | None = None,
         prefix: str = "val_",
     ) -> None:
@@ -52,7 +54,7 @@ class LabellingMetrics(keras.callbacks.Callback):
             data.labels = None if labels is None else list(labels)
         elif labels is not None:
             raise ValueError("`labels` is for a pair of arrays. Give a `BucketedDataset` its own `labels`.")
-        if not isinstance(data, BucketedDataset) or data._target_rows is None:
+        if not isinstance(data, BucketedDataset) or (targets := data._sequences("y")) is None:
             raise ValueError(
                 "`data` must be a `BucketedDataset`, or a pair `(x, y)`, with one sequence of labels a row."
             )
@@ -64,8 +66,10 @@ class LabellingMetrics(keras.callbacks.Callback):
                     "`metrics` must list functions with distinct names, such as `ksl.metrics.entity_f1`, or "
                     f"name them in a dictionary. Received: {listed}."
                 )
+        if data.labels is None and {entity_f1, entity_scores} & {*metrics.values()}:
+            raise ValueError("Entity scores need the tags' names. Pass them in order of id, as `labels`.")
         self._data, self._metrics, self._decode, self._prefix = data, metrics, decode, prefix
-        self._targets = data._target_rows
+        self._targets = targets
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is None:
@@ -77,19 +81,29 @@ class LabellingMetrics(keras.callbacks.Callback):
             logs.update({self._prefix + key: value for key, value in found.items()})
 
     def _label(self) -> tuple[list, list]:
+        """The references and the predictions, at the steps that count."""
         outputs, masks = self._data._predict(self.model)
-        decode: Callable[[list], Sequence]
         if any(isinstance(loss, losses.CTC) for loss in keras.tree.flatten(self.model.loss)):
-            decode, references = decoding.ctc_greedy, [row[row != 0] for row in self._targets]
+            references = [row[row != 0] for row in self._targets]
+            predictions = (self._decode or decoding.ctc_greedy)(outputs)
         else:
-            decode = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
             references = list(map(_at_real_steps, self._targets, masks))
-        return self._data._named(references), self._data._named((self._decode or decode)(outputs))
+            default: Decoder = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
+            predictions = (self._decode or default)(outputs)
+            if (weights := self._data._sequences("sample_weight")) is not None:
+                counted = [row != 0 for row in map(_at_real_steps, weights, masks)]
+                references, predictions = (
+                    [np.asarray(row)[kept] for row, kept in zip(rows, counted, strict=True)]
+                    for rows in (references, predictions)
+                )
+        return self._data._named(row.astype(int) for row in references), self._data._named(predictions)
 
 
-def _at_real_steps(targets: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """Drops the targets of masked steps, such as padding or a word's later pieces."""
-    return targets if mask is None or len(targets) > len(mask) else targets[mask[: len(targets)]]
+def _at_real_steps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Drops the values of masked steps, such as padding or a word's later pieces."""
+    if mask is None or len(values) > len(mask) or len(values) == mask.sum():
+        return values
+    return values[mask[: len(values)]]
 
 
 def _entity_logs(scores: EntityScores) -> dict[str, float]:

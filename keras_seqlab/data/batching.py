@@ -24,8 +24,8 @@ class BucketedDataset(keras.utils.PyDataset):
         x: A list of sequences, each (steps, ...), or a dictionary of such lists for several inputs.
         y: The targets in the same form: a label for each step, a sequence of its own length, or one label.
         sample_weight: A weight for each row, or for each of its steps.
-        labels: The labels' names in order of id. `y` then holds names, and so do decoded predictions. For
-            CTC the first name stands for the blank.
+        labels: The labels' names in order of id. `y` then holds names, a list or one a row, and so do
+            decoded predictions. For CTC the first name stands for the blank.
         batch_size: Rows in a batch.
         lengths: The lengths to pad to; or how many, to have those chosen that pad least.
         shuffle: Whether batches are drawn anew each epoch.
@@ -130,11 +130,10 @@ class BucketedDataset(keras.utils.PyDataset):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_predictor": None}  # worker processes need no model
 
-    @property
-    def _target_rows(self) -> list[np.ndarray] | None:
-        """The targets, if they are one sequence of labels a row."""
-        y = self._parts[1] if len(self._parts) > 1 else None
-        return y.rows if isinstance(y, _buckets.Column) and y.shapes.shape[1] == 1 else None
+    def _sequences(self, name: str) -> list[np.ndarray] | None:
+        """The rows of "y" or "sample_weight", if each is a plain sequence of numbers."""
+        found = (part for part in self._parts if isinstance(part, _buckets.Column) and part.name == name)
+        return next((part.rows for part in found if part.shapes.shape[1] == 1), None)
 
     def _rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))

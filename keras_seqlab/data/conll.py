@@ -11,6 +11,7 @@ from keras_seqlab.data import _checks
 
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _METADATA = re.compile(r"# [\w.:-]+( \w+)? = [^\t]*")  # "# id = 7": any other "#" may be a word
+_HEADER = re.compile(r"(.+ )?(word|token|form)s? (.+ )?(tag|label|pos|upos|ner)s?", re.IGNORECASE)
 
 _Row = tuple[int, list[str]]  # a line's number, from 1, and its columns
 
@@ -63,6 +64,9 @@ class TaggedText:
                 place = len(columns) if self._column_to_replace is None else self._column_to_replace
                 separator = "\t" if "\t" in lines[number - 1] or self._column_to_replace is not None else " "
                 lines[number - 1] = separator.join([*columns[:place], tag, *columns[place + 1 :]])
+        for index, line in enumerate(lines if self._column_to_replace is None else ()):
+            if line.startswith("-DOCSTART-") and len(_columns(line)) > 1:  # conlleval counts its columns too
+                lines[index] += "\tO" if "\t" in line else " O"
         target = Path(path).expanduser().resolve()
         with staged(target.parent) as folder:
             (folder / target.name).write_text("\n".join(lines).rstrip("\n") + "\n\n", "utf-8", newline="\n")
@@ -79,7 +83,8 @@ def read_conll(
 ) -> TaggedText:
     """Reads a word a line, in columns between tabs or spaces, with a blank line after each sentence.
 
-    Lines such as `# id = 7` above a sentence are skipped. Any other `#` is a word.
+    Lines such as `# id = 7` above a sentence are skipped, as is a header such as `word tag`. Any other `#`
+    is a word.
 
     Args:
         path: The file.
@@ -105,6 +110,8 @@ def read_conll(
         elif sentences[-1] or not _METADATA.fullmatch(line):
             sentences[-1].append((number, columns))
     sentences = [*filter(None, sentences)]
+    if sentences and _HEADER.fullmatch(" ".join(sentences[0][0][1])):
+        sentences = [*filter(None, [sentences[0][1:], *sentences[1:]])]
     if rows := [row for sentence in sentences for row in sentence]:
         if len(rows[0][1]) == 10 and rows[0][1][0] in ("1", "1-2") and (word_column, tag_column) == (0, -1):
             raise ValueError(f"'{path}' is CoNLL-U, whose first column is no word. Use `read_conllu`.")

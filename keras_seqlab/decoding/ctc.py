@@ -66,7 +66,8 @@ def ctc_beam_search(
         >>> logits = np.log([[[0.6, 0.4], [0.6, 0.4]]])
         >>> ksl.decoding.ctc_beam_search(logits, n_best=2)
         [[[1], []]]
-        >>> round(float(np.exp(ksl.decoding.ctc_beam_search(logits, return_details=True)[0].log_probability)), 2)
+        >>> (best,) = ksl.decoding.ctc_beam_search(logits, return_details=True)
+        >>> round(float(np.exp(best.log_probability)), 2)
         0.64
     """
     num_beams = _checks.count("num_beams", num_beams)
@@ -83,7 +84,9 @@ def ctc_beam_search(
 
 
 def _log_probabilities(logits: Any, mask: Any) -> Iterator[np.ndarray]:
-    for row in Rows("logits", logits, mask, ("classes",)):
+    for index, row in enumerate(Rows("logits", logits, mask, ("classes",))):
+        if np.isneginf(row).all(axis=1).any():
+            raise ValueError(f"Row {index} of `logits` rules out every class in a frame. Mask that frame.")
         row = row - row.max(axis=1, keepdims=True)
         yield row - np.log(np.exp(row).sum(axis=1, keepdims=True))
 

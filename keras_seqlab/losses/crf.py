@@ -2,16 +2,17 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from keras_seqlab import _backend, _checks, _masks
-from keras_seqlab._config import register
 from keras_seqlab._types import Nested, Shape, Tensor
 from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, floored, is_log_zero
 
 
-@register
+# Under its own name it would take the place of the layer in Keras's registry.
+@keras.saving.register_keras_serializable(package="keras_seqlab", name="CRFLoss")
 class CRF(SequenceLoss):
     """`log Z - score(tags)` for each row, where `Z` sums `exp(score)` over all sequences of tags.
 

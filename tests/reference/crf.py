@@ -32,8 +32,6 @@ def log_probabilities(weights, xs):
     return {path: value - log_z for path, value in scores.items()}
 
 
-def tag_probabilities(weights, xs):
-    result = np.zeros(xs.shape)
-    for path, value in log_probabilities(weights, xs).items():
-        result[range(len(xs)), list(path)] += np.exp(value)
-    return result
+def tag_probabilities(log_probabilities, num_tags):
+    """From those of every path."""
+    return sum(np.exp(value) * np.eye(num_tags)[list(path)] for path, value in log_probabilities.items())

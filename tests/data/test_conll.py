@@ -1,0 +1,130 @@
+import pytest
+
+from keras_seqlab.data import read_conll, read_conllu
+
+COLUMNS = "Ada\tB-person\n#\tO\nwrote\tO\n\n#\tO\n1\u00a0000\tO\nCafé\tB-place\n\n"
+WORDS = [["Ada", "#", "wrote"], ["#", "1\u00a0000", "Café"]]
+TAGS = [["B-person", "O", "O"], ["O", "O", "B-place"]]
+CONLLU = """\
+# text = Don't #
+1-2|Don't|_|_|_|_|_|_|_|_
+1|Do|do|AUX|VBP|_|0|root|_|_
+2|n't|not|PART|RB|_|1|advmod|_|_
+2.1|go|go|VERB|VB|_|_|_|_|_
+3|#|#|SYM|NN|_|1|dep|_|_
+
+1|New York|New York|PROPN|NNP|_|0|root|_|_
+
+""".replace("|", "\t")
+AS_SAVED = {
+    "clean": lambda text: text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "a tab on blank lines": lambda text: text.replace("\n\n", "\n\t\n"),
+    "more blank lines": lambda text: "\n" + text.replace("\n\n", "\n\n \n\n"),
+    "trailing blanks": lambda text: text.replace("\n", " \t\n"),
+    "no final newline": lambda text: text.rstrip("\n"),
+}
+COLUMNS_AS_SAVED = AS_SAVED | {
+    "spaces": lambda text: text.replace("\t", " "),
+    "aligned": lambda text: text.replace("\t", "    "),
+    "tabs and spaces": lambda text: text.replace("\t", " ", 2),
+    "DOCSTART": lambda text: "-DOCSTART- -X- -X- O\n\n" + text.replace("\n\n", "\n-DOCSTART-\n"),
+    "metadata": lambda text: "# id = 1\n" + text.replace("\n\n", "\n\n# text = a b\n"),
+    "header": lambda text: "Word\tTag\n" + text,
+    "more columns": lambda text: text.replace("\t", "\tNN\t"),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, encoding="utf-8"):
+        (tmp_path / "tagged.txt").write_bytes(text.encode(encoding))
+        return tmp_path / "tagged.txt"
+
+    return save
+
+
+@pytest.mark.parametrize("form", COLUMNS_AS_SAVED)
+def test_columns_as_people_save_them(saved, form):
+    text = read_conll(saved(COLUMNS_AS_SAVED[form](COLUMNS)))
+    assert (text.words, text.tags) == (WORDS, TAGS)
+    assert text.tag_names == ["B-person", "B-place", "O"]
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_conllu_as_people_save_it(saved, form):
+    text = read_conllu(saved(AS_SAVED[form](CONLLU)))
+    assert text.words == [["Do", "n't", "#"], ["New York"]]
+    assert text.tags == [["AUX", "PART", "SYM"], ["PROPN"]]
+
+
+def test_other_columns_separators_and_encodings(saved):
+    assert read_conllu(saved(CONLLU), column="xpos").tags == [["VBP", "RB", "NN"], ["NNP"]]
+    assert read_conll(saved("1 a X O\n"), word_column=1, tag_column=2).tags == [["X"]]
+    assert read_conll(saved("a\nb\n"), tag_column=None).words == [["a", "b"]]
+    assert read_conll(saved("<>\nG h\nend\n<>\nV e\n"), separators=["<>", "end"]).words == [["G"], ["V"]]
+    for encoding in ("cp1252", "utf-16", "utf-16-le"):
+        assert read_conll(saved(COLUMNS, encoding), encoding=encoding).words == WORDS
+        with pytest.raises(ValueError, match=r"tagged\.txt' is not utf-8 text.*encoding="):
+            read_conll(saved(COLUMNS, encoding))
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "options", "message"),
+    [
+        (read_conll, COLUMNS.replace("wrote\tO", "wrote"), {}, "line 3: expected 2 columns but found 1"),
+        (read_conll, "My tagged text\n\n" + COLUMNS, {}, "line 1: expected 2 columns but found 3"),
+        (read_conll, COLUMNS, {"tags": ["O", "B-person"]}, "line 7: unknown tag 'B-place'"),
+        (read_conll, "a,O\nb,O\n", {}, "line 1: .* Separate columns by tabs or spaces"),
+        (read_conll, COLUMNS, {"tag_column": 2}, "line 1: .*tag_column=2"),
+        (read_conll, CONLLU, {}, "is CoNLL-U"),
+        (read_conll, " \n", {}, "holds no words"),
+        (read_conllu, CONLLU.replace("\tnot", ""), {}, "line 4: expected 10 columns but found 9"),
+        (read_conllu, CONLLU.replace("\n\n", "\n"), {}, "line 7: word 4 is due"),
+        (read_conllu, CONLLU, {"tags": ["AUX"]}, "line 4: unknown tag 'PART'"),
+        (read_conllu, COLUMNS, {}, "line 1: expected 10 columns"),
+    ],
+)
+def test_errors_name_the_file_and_line(saved, read, text, options, message):
+    with pytest.raises(ValueError, match=r"tagged\.txt'.*" + message):
+        read(saved(text), **options)
+
+
+def test_predictions_become_a_last_column(saved, tmp_path):
+    path = tmp_path / "new" / "predicted.txt"
+    read_conll(saved("-DOCSTART- O\r\n\r\nAda B\r\n# O")).write(path, [["O", "B"]])
+    assert path.read_bytes() == b"-DOCSTART- O O\n\nAda B O\n# O B\n\n"
+
+    read_conll(saved(COLUMNS)).write(path, TAGS[::-1])
+    assert (read_conll(path).tags, read_conll(path, tag_column=1).tags) == (TAGS[::-1], TAGS)
+
+
+def test_predictions_replace_their_conllu_column_and_nothing_else(saved):
+    path = saved(CONLLU)
+    read_conllu(path).write(path, [["VERB", "PART", "SYM"], ["X"]])
+    assert path.read_text() == CONLLU.replace("AUX", "VERB").replace("PROPN", "X")
+
+
+@pytest.mark.parametrize(
+    ("predictions", "message"),
+    [
+        (TAGS[:1], "1 predictions for 2 sentences"),
+        ([TAGS[0], ["O"]], "Sentence 1 needs 3 tags"),
+        ([TAGS[0], ["O", "O", "a\nb"]], "without spaces"),
+        ([[0, 1, 2]] * 2, "must be a string"),
+    ],
+)
+def test_a_failed_write_keeps_the_file(saved, predictions, message):
+    path = saved(COLUMNS)
+    with pytest.raises((ValueError, TypeError), match=message):
+        read_conll(path).write(path, predictions)
+    assert path.read_text("utf-8") == COLUMNS
+
+
+def test_public_files(data_dir):
+    ewt = read_conllu(data_dir / "ud-english-ewt" / "en_ewt-ud-test.conllu")
+    assert (len(ewt), sum(map(len, ewt.words)), len(ewt.tag_names)) == (2077, 25094, 17)
+    wnut = read_conll(data_dir / "wnut17" / "wnut17train.conll")
+    assert (len(wnut), sum(map(len, wnut.words)), len(wnut.tag_names)) == (3394, 62730, 13)

@@ -1,0 +1,183 @@
+"""The CRF's layer, loss and decoders together, against enumeration."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_seqlab as ksl
+from tests.helpers import (
+    MASK,
+    AttachMask,
+    array,
+    assert_close,
+    finite_differences,
+    gradients,
+    masked,
+    normal,
+    randomize,
+    with_filler,
+)
+from tests.reference import crf as reference
+
+SCORES = normal(*MASK.shape, 3)
+TAGS = np.where(MASK, [[0, 1, 2, 2, 0], [1, 2, 1, 0, 0], [0, 0, 1, 2, 0], [0, 1, 0, 2, 0], [0] * 5], -100)
+BIO = ksl.decoding.allowed_transitions(["O", "B", "I"])
+with_and_without_rules = pytest.mark.parametrize("allowed", [None, BIO], ids=["free", "BIO"])
+
+
+def build(allowed=None):
+    layer = ksl.layers.CRF(3, allowed_transitions=allowed)
+    layer.build(SCORES.shape)
+    return layer, randomize(layer)
+
+
+def enumerated(weights, scores, allowed):
+    """The log-probability of every path, for each row."""
+    if allowed is not None:
+        rules = allowed[:-1, :-1], allowed[-1, :-1], allowed[:-1, -1]
+        weights = [np.where(rule, weight, -np.inf) for rule, weight in zip(rules, weights, strict=True)]
+    return [reference.log_probabilities(weights, row[real]) for row, real in zip(scores, MASK, strict=True)]
+
+
+def row_losses(weights, scores, allowed=None):
+    paths = enumerated(weights, scores, allowed)
+    return np.array([-row[tuple(tags[real])] for row, tags, real in zip(paths, TAGS, MASK, strict=True)])
+
+
+@with_and_without_rules
+def test_values_and_gradients_with_nan_as_filler(allowed):
+    layer, weights = build(allowed)
+    scores, padded = SCORES.astype("float64"), with_filler(SCORES, MASK)
+    assert_close(
+        ksl.losses.CRF(reduction=None)(TAGS, layer(masked(padded, MASK))),
+        row_losses(weights, scores, allowed),
+    )
+    found = gradients(lambda x: ksl.losses.CRF()(TAGS, layer(x, mask=ops.array(MASK))), layer, padded)
+    assert_close(
+        found, finite_differences(lambda: row_losses(weights, scores, allowed).mean(), [scores, *weights])
+    )
+
+
+@with_and_without_rules
+def test_paths_and_probabilities(allowed):
+    layer, weights = build(allowed)
+    potentials = layer(masked(with_filler(SCORES, MASK), MASK))
+    tags, scores = ksl.decoding.viterbi(potentials, return_scores=True)
+    probabilities = ksl.decoding.tag_probabilities(potentials)
+    for row, (paths, real) in enumerate(zip(enumerated(weights, SCORES, allowed), MASK, strict=True)):
+        assert tuple(tags[row, real]) == max(paths, key=paths.get)
+        assert_close(scores[row], max(paths.values()))
+        assert_close(probabilities[row, real], reference.tag_probabilities(paths, 3))
+    assert not tags[~MASK].any()
+    assert not probabilities[~MASK].any()
+
+    rows = [row[real] for row, real in zip(array(potentials), MASK, strict=True)]
+    assert [path.tolist() for path in ksl.decoding.viterbi(rows)] == [
+        row[real].tolist() for row, real in zip(tags, MASK, strict=True)
+    ]
+    assert_close(np.concatenate(ksl.decoding.tag_probabilities(rows)), probabilities[MASK])
+
+
+def test_fit_in_sequential_equals_enumeration(jit_compile):
+    crf = ksl.layers.CRF(3, allowed_transitions=BIO)
+    model = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), keras.layers.Dense(3), crf])
+    weights = randomize(model)
+
+    def loss():
+        return row_losses(weights[2:], SCORES @ weights[0] + weights[1], BIO).mean()
+
+    x = with_filler(SCORES, MASK, 0)
+    model.compile(keras.optimizers.SGD(1.0), ksl.losses.CRF(), jit_compile=jit_compile)
+    assert model.jit_compile == jit_compile
+    assert_close(model.fit(x, TAGS, shuffle=False, verbose=0).history["loss"], [loss()])
+    weights = [old - step for old, step in zip(weights, finite_differences(loss, weights), strict=True)]
+    assert_close(model.get_weights(), weights)
+
+    potentials = model.predict(x, verbose=0)
+    tags, probabilities = (
+        ksl.decoding.viterbi(potentials, MASK),
+        ksl.decoding.tag_probabilities(potentials, MASK),
+    )
+    for row, paths in enumerate(enumerated(weights[2:], SCORES @ weights[0] + weights[1], BIO)):
+        assert tuple(tags[row, MASK[row]]) == max(paths, key=paths.get)
+        assert_close(probabilities[row, MASK[row]], reference.tag_probabilities(paths, 3))
+
+
+@pytest.mark.parametrize("steps", [1, 200])
+def test_without_transitions_it_is_a_softmax_at_each_step(steps):
+    scores = 10 * normal(1, steps, 3)
+    tags = np.random.default_rng(0).integers(3, size=(1, steps))
+    logs = scores - np.logaddexp.reduce(scores.astype("float64"), axis=-1, keepdims=True)
+    potentials = ksl.layers.CRF(3)(scores)
+    assert_close(ksl.losses.CRF()(tags, potentials), -np.take_along_axis(logs, tags[..., None], -1).sum())
+    assert_close(ksl.decoding.tag_probabilities(potentials), np.exp(logs))
+    np.testing.assert_array_equal(ksl.decoding.viterbi(potentials), scores.argmax(axis=-1))
+
+
+def test_known_answers():
+    assert_close(ksl.losses.CRF()(np.zeros((1, 3)), ksl.layers.CRF(2)(np.zeros((1, 3, 2)))), 2.079442)
+
+    layer = ksl.layers.CRF(2)
+    layer.build((1, 2, 2))
+    layer.transitions.assign([[np.log(3), 0], [0, 0]])
+    assert_close(ksl.decoding.tag_probabilities(layer(np.zeros((1, 2, 2))))[0, :, 0], [0.666667] * 2)
+
+    scores = np.array([[[3.0, 0, 0], [0, 1, 2]]])
+    assert ksl.decoding.viterbi(ksl.layers.CRF(3)(scores)).tolist() == [[0, 2]]
+    assert ksl.decoding.viterbi(ksl.layers.CRF(3, allowed_transitions=BIO[:3, :3])(scores)).tolist() == [
+        [0, 1]
+    ]
+
+
+def test_the_rules_and_the_loss_are_saved(tmp_path):
+    layer, weights = build(BIO)
+    model = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), layer])
+    model.compile("sgd", ksl.losses.CRF(reduction="sum"))
+    model.save(tmp_path / "model.keras")
+    loss = keras.saving.load_model(tmp_path / "model.keras").test_on_batch(with_filler(SCORES, MASK, 0), TAGS)
+    assert_close(loss, row_losses(weights, SCORES, BIO).sum())
+
+
+def test_on_top_of_bert_with_one_tag_a_word():
+    """The CRF sees only each word's first piece, so its transitions join words."""
+    dtypes = {"token_ids": "int32", "padding_mask": "bool", "first_pieces": "bool"}
+    inputs = {name: keras.Input((None,), dtype=dtype, name=name) for name, dtype in dtypes.items()}
+    encoded = ksl.models.BertEncoder(9, 1, 1, 4, 4)(
+        {key: inputs[key] for key in ("token_ids", "padding_mask")}
+    )
+    scores = keras.layers.Dense(3)(encoded["sequence_output"])
+    model = keras.Model(inputs, ksl.layers.CRF(3)(scores, mask=inputs["first_pieces"]))
+    weights = randomize(model)[-3:]
+    x = {
+        "token_ids": np.arange(25).reshape(5, 5) % 9,
+        "padding_mask": np.ones_like(MASK),
+        "first_pieces": MASK,
+    }
+    model.compile("sgd", ksl.losses.CRF())
+    wanted = row_losses(weights, keras.Model(inputs, scores).predict_on_batch(x))
+    assert_close(model.test_on_batch(x, TAGS), wanted.mean())
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [
+        (TAGS + 1, "holds 3, outside the range 0 to 2"),
+        (np.full_like(TAGS, 2), "tag 2 at step 0 of row 0, where `allowed_transitions` forbids"),
+        (TAGS[:, :4], r"need tag ids of shape \(5, 5\)"),
+    ],
+)
+def test_bad_tags_are_named(tags, message):
+    with pytest.raises(ValueError, match=message):
+        ksl.losses.CRF()(tags, build(BIO)[0](AttachMask()([SCORES, MASK])))
+
+
+def test_bad_shapes_and_rules_are_named():
+    with pytest.raises(ValueError, match="End the model with `ksl.layers.CRF`"):
+        ksl.losses.CRF()(TAGS, SCORES)
+    with pytest.raises(ValueError, match=r"Put `keras.layers.Dense\(4\)` before it"):
+        ksl.layers.CRF(4)(SCORES)
+    with pytest.raises(ValueError, match="For a list of BIO or BIOES tags"):
+        ksl.layers.CRF(3, allowed_transitions=["O", "B", "I"])
+    with pytest.raises(ValueError, match="Every path of 5 tags is forbidden"):
+        ksl.decoding.viterbi(ksl.layers.CRF(3, allowed_transitions=np.zeros((3, 3)))(SCORES))

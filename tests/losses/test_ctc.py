@@ -1,0 +1,160 @@
+import keras
+import numpy as np
+import pytest
+import torch
+from keras import ops
+
+import keras_seqlab as ksl
+from tests.helpers import AttachMask, assert_close, gradients, masked, normal, randomize, with_filler
+from tests.reference import ctc as reference
+
+# Whole, right, left, holes, two frames for a repeated label (impossible), no frames, no labels, neither
+MASK = np.array(
+    [
+        [1] * 6,
+        [1, 1, 1, 1, 0, 0],
+        [0, 0, 0, 1, 1, 1],
+        [0, 1, 0, 1, 1, 0],
+        [1, 1, 0, 0, 0, 0],
+        [0] * 6,
+        [1] * 6,
+        [0] * 6,
+    ],
+    bool,
+)
+LABELS = np.array([[1, 2, 2], [3, 1, 0], [0, 2, 2], [1, 0, 3], [1, 1, 0], [2, 0, 0], [0, 0, 0], [0, 0, 0]])
+LOGITS = normal(*MASK.shape, 4)
+
+
+def pytorch(logits, labels, mask):
+    """Each row's loss and its gradient, from `torch.nn.functional.ctc_loss` in float64."""
+    logits = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    rows = [row[real].log_softmax(-1) for row, real in zip(logits, torch.tensor(mask), strict=True)]
+    losses = torch.nn.functional.ctc_loss(
+        torch.nn.utils.rnn.pad_sequence(rows),
+        torch.tensor(labels[labels != 0]),
+        mask.sum(axis=1).tolist(),
+        (labels != 0).sum(axis=1).tolist(),
+        reduction="none",
+        zero_infinity=True,
+    )
+    return losses.detach().numpy(), torch.autograd.grad(losses.sum(), logits)[0].numpy()
+
+
+def ours(logits, labels, mask):
+    def total(x):
+        return ksl.losses.CTC(reduction="sum")(labels, masked(x, ops.array(mask)))
+
+    return ksl.losses.CTC(reduction=None)(labels, masked(logits, mask)), gradients(
+        total, AttachMask(), logits
+    )[0]
+
+
+@pytest.mark.parametrize("scale", [1, 0], ids=["random", "ties"])
+def test_values_and_gradients_equal_pytorch_with_nan_as_filler(scale):
+    assert_close(ours(with_filler(scale * LOGITS, MASK), LABELS, MASK), pytorch(scale * LOGITS, LABELS, MASK))
+
+
+def test_values_equal_enumeration_and_impossible_rows_cost_nothing():
+    wanted = [
+        -np.log(reference.probabilities(logits[real]).get(tuple(labels[labels != 0]), 1))
+        for logits, labels, real in zip(LOGITS, LABELS, MASK, strict=True)
+    ]
+    assert wanted[4] == wanted[5] == 0
+    assert_close(ksl.losses.CTC(reduction=None)(LABELS, masked(LOGITS, MASK)), np.array(wanted))
+
+
+def test_known_answers():
+    labels = np.zeros_like(LABELS)
+    labels[0, 0] = labels[1, 2] = 1
+    mask = np.tile([True, False, False, True, False, False], (len(labels), 1))
+    losses = ksl.losses.CTC(reduction=None)(labels, masked(np.zeros((*mask.shape, 3), "float32"), mask))
+    assert_close(losses[:3], [1.098612, 1.098612, 2.197225])
+
+
+def test_long_confident_rows_stay_precise():
+    labels = np.random.default_rng(0).integers(1, 5, (2, 20))
+    logits, mask = 5 * normal(2, 200, 5), np.arange(200) < np.array([[200], [90]])
+    assert_close(ours(logits, labels, mask), pytorch(logits, labels, mask))
+
+
+def test_a_class_of_probability_zero_is_only_an_alignment_less():
+    logits = LOGITS.copy()
+    logits[:, 0, 1] = -np.inf
+    assert_close(ours(logits, LABELS, MASK), pytorch(np.maximum(logits, -1e4), LABELS, MASK))
+
+
+def test_fit_equals_pytorch(jit_compile):
+    x, mask = keras.Input((None, 4)), keras.Input((None,), dtype="bool")
+    model = keras.Model([x, mask], keras.layers.Dense(4)(AttachMask()([x, mask])))
+    kernel, bias = randomize(model)
+    losses, gradient = pytorch(LOGITS @ kernel + bias, LABELS, MASK)
+    model.compile(
+        keras.optimizers.SGD(1.0),
+        ksl.losses.CTC(),
+        metrics=[ksl.metrics.ImpossibleRows()],
+        jit_compile=jit_compile,
+    )
+    assert model.jit_compile == jit_compile
+
+    logs = model.fit([with_filler(LOGITS, MASK, 9), MASK], LABELS, shuffle=False, verbose=0).history
+    assert_close(logs["loss"], [losses.mean()])
+    assert logs["impossible_rows"] == [2]
+    gradient /= len(LABELS)
+    wanted = [kernel - np.einsum("bti,btj->ij", LOGITS, gradient), bias - gradient.sum(axis=(0, 1))]
+    assert_close(model.get_weights(), wanted)
+
+    # An id that is no class raises where its value can be seen, and is NaN elsewhere.
+    try:
+        loss = model.fit([LOGITS, MASK], LABELS + 1, verbose=0).history["loss"][0]
+    except ValueError as error:
+        loss = np.nan if "holds 4" in str(error) else 0
+    assert np.isnan(loss)
+
+
+def test_sample_weights_weigh_rows():
+    weights = np.arange(len(LABELS), dtype="float32") % 4
+    logits = masked(LOGITS, MASK)
+    assert_close(
+        ksl.losses.CTC()(LABELS, logits, weights), (pytorch(LOGITS, LABELS, MASK)[0] * weights).mean()
+    )
+    assert int(ksl.metrics.ImpossibleRows()(LABELS, logits, weights)) == 1
+
+
+def test_half_precision_logits_are_scored_in_float32():
+    logits = LOGITS.astype("float16")
+    wanted, _ = pytorch(logits.astype("float32"), LABELS, np.ones_like(MASK))
+    assert_close(ksl.losses.CTC(reduction=None)(LABELS, logits), wanted)
+
+
+def test_a_compiled_model_reloads(tmp_path):
+    model = keras.Sequential([keras.Input((None, 4)), keras.layers.Masking(), keras.layers.Dense(4)])
+    model.compile("sgd", ksl.losses.CTC(reduction="sum"), metrics=[ksl.metrics.ImpossibleRows()])
+    model.save(tmp_path / "model.keras")
+    kernel, bias = model.get_weights()
+    found = keras.saving.load_model(tmp_path / "model.keras").test_on_batch(
+        with_filler(LOGITS, MASK, 0), LABELS
+    )
+    assert_close(
+        [float(value) for value in found], [pytorch(LOGITS @ kernel + bias, LABELS, MASK)[0].sum(), 2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((LABELS + 1, LOGITS), "holds 4, outside the range 0 to 3"),
+        ((LABELS - 1, LOGITS), "holds -1.*Pad labels with 0"),
+        ((LABELS[:, 0], LOGITS), r"shape \(batch, labels\)"),
+        ((LABELS[:2], LOGITS), r"Received \(2, 3\) and \(8, 6, 4\)"),
+        ((LABELS, LOGITS, MASK), "one sample weight a row"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ksl.losses.CTC()(*arguments)
+
+
+def test_a_coarse_dtype_is_refused():
+    with pytest.raises(ValueError, match="float16 is too coarse"):
+        ksl.losses.CTC(dtype="float16")
