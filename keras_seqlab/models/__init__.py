@@ -1,6 +1,20 @@
 """Whole models, ready for `compile` and `fit`."""
 
+from keras_seqlab.models.bert.classifier import BertClassifier, Label
 from keras_seqlab.models.bert.encoder import BertEncoder
 from keras_seqlab.models.bert.pretrainer import BertPretrainer
+from keras_seqlab.models.bert.pretrainer_base import Guess
+from keras_seqlab.models.bert.span_extractor import Answer, BertSpanExtractor
+from keras_seqlab.models.bert.tagger import BertTagger, Entity
 
-__all__ = ["BertEncoder", "BertPretrainer"]
+__all__ = [
+    "Answer",
+    "BertClassifier",
+    "BertEncoder",
+    "BertPretrainer",
+    "BertSpanExtractor",
+    "BertTagger",
+    "Entity",
+    "Guess",
+    "Label",
+]

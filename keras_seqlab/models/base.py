@@ -13,8 +13,12 @@ from keras_seqlab._types import Config
 class Model(keras.Model):
     """A model that is built on construction, compiles to its own defaults, and saves atomically."""
 
+    trainable: bool
+
     def build(self, input_shape: Any = None) -> None:
-        """Does nothing: `__init__` has made every weight."""
+        """Makes nothing: `__init__` has made every weight, and calls this last."""
+        if not self.trainable:
+            self.trainable = False  # Keras does not pass the constructor's argument on to later layers
 
     def _compile_defaults(self) -> Config:
         """New objects for the arguments of `compile` that the user leaves out."""
@@ -26,6 +30,8 @@ class Model(keras.Model):
         if "metrics" in kwargs or len(args) > 1:
             defaults.pop("weighted_metrics", None)
         optimizer = defaults.pop("optimizer", "rmsprop") if optimizer is None else optimizer
+        if loss is None and "loss_weights" in defaults and not args:
+            kwargs.setdefault("loss_weights", defaults["loss_weights"])
         loss = defaults.get("loss") if loss is None else loss
         if "weighted_metrics" in defaults:
             kwargs.setdefault("weighted_metrics", defaults["weighted_metrics"])

@@ -10,8 +10,8 @@ from keras_seqlab import _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
-from keras_seqlab.layers.transformer.heads import bert_initializer
-from keras_seqlab.models.base import Model
+from keras_seqlab.models.bert.encoder_base import EncoderBase
+from keras_seqlab.models.bert.parts import BertNormal
 
 _SIZES = {
     "tiny": (2, 128),
@@ -25,7 +25,7 @@ _INPUT_KEYS = ("token_ids", "segment_ids", "padding_mask", "mask_positions")
 
 
 @register
-class BertEncoder(Model):
+class BertEncoder(EncoderBase):
     """The encoder of Devlin et al. (2019):
 
         x = dropout(LN(token + segment + position)), then post-norm Transformer blocks
@@ -87,7 +87,7 @@ class BertEncoder(Model):
         self.attention_dropout = self.dropout if attention_dropout is None else attention_dropout
         self.activation = keras.activations.get(activation)
         self.layer_norm_epsilon = layer_norm_epsilon
-        self.position_initializer = keras.initializers.get(position_initializer or bert_initializer())
+        self.position_initializer = keras.initializers.get(position_initializer or BertNormal())
         self._make_layers()
         self.build()
 
@@ -105,14 +105,14 @@ class BertEncoder(Model):
         self.token_embedding = keras.layers.ReversibleEmbedding(
             self.vocabulary_size,
             width,
-            embeddings_initializer=bert_initializer(),
+            embeddings_initializer=BertNormal(),
             dtype=dtype,
             name="token_embedding",
         )
         self.segment_embedding = keras.layers.Embedding(
             self.num_segments,
             width,
-            embeddings_initializer=bert_initializer(),
+            embeddings_initializer=BertNormal(),
             dtype=dtype,
             name="segment_embedding",
         )
@@ -134,14 +134,14 @@ class BertEncoder(Model):
                 attention_dropout=self.attention_dropout,
                 activation=self.activation,
                 layer_norm_epsilon=self.layer_norm_epsilon,
-                kernel_initializer=bert_initializer(),
+                kernel_initializer=BertNormal(),
                 dtype=dtype,
                 name=f"block_{index}",
             )
             for index in range(self.num_layers)
         ]
         self.pooler = keras.layers.Dense(
-            width, activation="tanh", kernel_initializer=bert_initializer(), dtype=dtype, name="pooler"
+            width, activation="tanh", kernel_initializer=BertNormal(), dtype=dtype, name="pooler"
         )
         for layer in (self.token_embedding, self.segment_embedding):
             layer.build((None, None))

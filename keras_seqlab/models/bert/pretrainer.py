@@ -11,12 +11,12 @@ from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.layers import MaskedLMHead, NextSentenceHead
 from keras_seqlab.losses import TokenCrossentropy
 from keras_seqlab.models.bert.encoder import BertEncoder
-from keras_seqlab.models.bert.task import BertTask
+from keras_seqlab.models.bert.pretrainer_base import PretrainerBase
 from keras_seqlab.optimizers import BertAdam
 
 
 @register
-class BertPretrainer(BertTask):
+class BertPretrainer(PretrainerBase):
     """Trains an encoder to fill in masked tokens (MLM) and to tell whether a sentence comes next (NSP).
 
         loss = mean over the chosen tokens of the MLM cross-entropy + mean over rows of the NSP one

@@ -7,11 +7,17 @@ import keras
 
 from keras_seqlab import _masks
 from keras_seqlab._types import Config, Tensor
-from keras_seqlab.models.base import Model
+from keras_seqlab.models.bert.checkpoints.files import Checkpoint
+from keras_seqlab.models.bert.checkpoints.pretrained import Pretrained
+from keras_seqlab.models.bert.checkpoints.weights import Slot
 from keras_seqlab.models.bert.encoder import BertEncoder
+from keras_seqlab.models.bert.parts import BertNormal
+from keras_seqlab.optimizers import BertAdam
+
+_ENCODER_OPTIONS = ("dropout", "attention_dropout", "dtype")
 
 
-class BertTask(Model):
+class BertTask(Pretrained):
     """A `BertEncoder` under a head, in the encoder's dtype policy."""
 
     def __init__(self, encoder: BertEncoder, **kwargs: Any) -> None:
@@ -31,9 +37,47 @@ class BertTask(Model):
         # from warning about it and PyTorch's distributed training from refusing it.
         return _masks.attach(sequence + 0 * outputs["pooled_output"][:, None], _masks.attached_to(sequence))
 
+    def _linear_head(self, units: int) -> keras.Layer:
+        head = keras.layers.Dense(
+            units, kernel_initializer=BertNormal(), dtype=self.dtype_policy, name="head"
+        )
+        head.build((None, self.encoder.hidden_dim))
+        return head
+
+    def _compile_defaults(self) -> Config:
+        # The middle of the rates that Devlin et al. suggest for fine-tuning.
+        return {"optimizer": BertAdam(3e-5, bias_correction=True)}
+
     def get_config(self) -> Config:
         return {**super().get_config(), "encoder": keras.saving.serialize_keras_object(self.encoder)}
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
         return cls(**config | {"encoder": keras.saving.deserialize_keras_object(config["encoder"])})
+
+    @classmethod
+    def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
+        """The constructor's arguments after the encoder: the user's `options` over the checkpoint's."""
+        return options
+
+    def _head_slots(self) -> dict[str, Slot]:
+        raise NotImplementedError
+
+    def _head_config(self) -> Config:
+        raise NotImplementedError
+
+    @classmethod
+    def _shaped_like(cls, checkpoint: Checkpoint, options: Config) -> Self:
+        for_encoder = {name: value for name, value in options.items() if name in _ENCODER_OPTIONS}
+        for_head = {name: value for name, value in options.items() if name not in for_encoder}
+        arguments = cls._head_arguments(checkpoint, for_head)
+        return cls(BertEncoder._shaped_like(checkpoint, for_encoder), **arguments)
+
+    def _slots(self) -> dict[str, Slot]:
+        return self.encoder._slots() | self._head_slots()
+
+    def _checkpoint_config(self) -> Config:
+        return self.encoder._checkpoint_config() | self._head_config()
+
+    def _exported_name(self, name: str) -> str:
+        return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name

@@ -1,0 +1,85 @@
+"""Fine-tunes a published BERT to label texts, scores it, and exports it for `transformers`.
+
+python examples/classify_text.py train.csv test.csv              # BANKING77's columns: text and category
+python examples/classify_text.py train.csv test.csv --text-column review --label-column stars
+"""
+
+import argparse
+import csv
+import itertools
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_seqlab as ksl
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("train", type=Path, help="a table with a header, separated by commas, semicolons or tabs")
+parser.add_argument("test", type=Path, help="another such table, to score on")
+parser.add_argument("--text-column", default="text")
+parser.add_argument("--label-column", default="category")
+parser.add_argument("--encoding", default="utf-8-sig")
+parser.add_argument(
+    "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a Hub name or a folder"
+)
+parser.add_argument("--epochs", type=int, default=4)
+parser.add_argument("--batch-size", type=int, default=32)
+parser.add_argument("--learning-rate", type=float, default=2e-4, help="the peak; BERT-base wants about 3e-5")
+parser.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
+parser.add_argument("--output", type=Path, default=Path("output/classifier"))
+args = parser.parse_args()
+
+
+def read_table(path: Path) -> tuple[list[str], list[str]]:
+    """The texts and their labels. The header is the first row that names both columns."""
+    try:
+        with path.open(encoding=args.encoding) as file:
+            lines = file.readlines()
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"Cannot read {path}: {error}. Check the path and --encoding.")
+    wanted = [args.text_column.casefold(), args.label_column.casefold()]
+    for top, separator in itertools.product(range(len(lines)), ",;\t|"):
+        header = [name.strip().casefold() for name in next(csv.reader([lines[top]], delimiter=separator))]
+        if set(wanted) <= set(header):
+            break
+    else:
+        sys.exit(f"{path} has no header with the columns {wanted}. Set --text-column and --label-column.")
+    reader = csv.reader(lines[top + 1 :], delimiter=separator, skipinitialspace=True)
+    texts, labels = [], []
+    for row in ([cell.strip() for cell in row] for row in reader if "".join(row).strip()):
+        text, label = ("".join(row[header.index(name) :][:1]) for name in wanted)
+        if not text or not label or any(row[len(header) :]):
+            line = top + 1 + reader.line_num
+            sys.exit(f"{path}, line {line}: expected a text and a label under {header}, but found {row}.")
+        if [text.casefold(), label.casefold()] != wanted:  # joined files repeat the header
+            texts.append(text)
+            labels.append(label)
+    return texts, labels
+
+
+(train_texts, train_labels), (test_texts, test_labels) = read_table(args.train), read_table(args.test)
+names = sorted(set(train_labels))
+if len(names) < 2 or not test_labels:
+    sys.exit(f"{args.train} needs two labels or more, and {args.test} a row or more.")
+if unknown := set(test_labels) - set(names):
+    sys.exit(f"{args.test} has labels that {args.train} lacks: {sorted(unknown)}. Correct or remove them.")
+
+keras.utils.set_random_seed(0)
+tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
+model = ksl.models.BertClassifier.from_pretrained(args.model, labels=names, task="single_label")
+options = {"truncate": args.truncate, "batch_size": args.batch_size}
+data = model.make_dataset(train_texts, train_labels, tokenizer, lengths=6, **options)
+steps = args.epochs * len(data)
+model.compile(ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=steps, bias_correction=True))
+model.fit(data, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
+model.save_pretrained(args.output, tokenizer=tokenizer)
+print(f"Saved to {args.output}")
+
+predictions = model.classify(test_texts, tokenizer, **options)
+for index in range(0, len(test_texts), -(-len(test_texts) // 5)):
+    label = predictions[index]
+    print(f"{test_texts[index]!r}\n    {label.name} ({label.probability:.0%}), truly {test_labels[index]}")
+accuracy = np.mean([label.name == truth for label, truth in zip(predictions, test_labels, strict=True)])
+print(f"Test accuracy: {accuracy:.2%} of {len(test_texts):,} texts")

@@ -1,0 +1,1 @@
+"""Checkpoints in the layout of `transformers`: config.json beside safetensors files."""

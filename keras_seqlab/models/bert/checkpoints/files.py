@@ -1,0 +1,128 @@
+"""Reading and writing a checkpoint's files. Nothing is unpickled, and no code in them runs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from keras_seqlab._files import PathLike, staged
+from keras_seqlab._hub import find_file, read_json
+from keras_seqlab._types import Config, Shape
+from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab.models.bert.checkpoints import configuration
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+_COUNTERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # stored by some releases; no weights
+# Tied weights are stored under either name, or under both.
+TIED = {
+    "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+    "cls.predictions.decoder.bias": "cls.predictions.bias",
+}
+
+
+class Checkpoint:
+    """A BERT's configuration, and its tensors, which are read one at a time.
+
+    Attributes:
+        config: The content of config.json.
+        shapes: Each tensor's shape, by today's name without the prefix "bert.".
+    """
+
+    def __init__(self, source: PathLike, revision: str | None) -> None:
+        self.source = source
+        path = find_file(source, "config.json", revision=revision)
+        if path is None:
+            raise FileNotFoundError(
+                f"'{source}' has no config.json{f' at {revision!r}' if revision else ''}. Give a model's "
+                "name, or a folder written by `save_pretrained`. For .keras files, use Keras's `load_model`."
+            )
+        self.config = read_json(path)
+        configuration.check_is_bert(self.config, source)  # before the large download
+
+        self.shapes: dict[str, Shape] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        for path in _weight_files(source, revision):
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118, the file is no dictionary
+                    if (name := _canonical(key)) not in _COUNTERS:
+                        self.shapes[name] = tuple(file.get_slice(key).get_shape())
+                        self._places[name] = path, key
+        for copy, original in TIED.items():
+            if copy in self.shapes and (self.ties_embeddings or copy.endswith("bias")):
+                self.shapes.setdefault(original, self.shapes.pop(copy))
+                self._places.setdefault(original, self._places.pop(copy))
+
+    @property
+    def ties_embeddings(self) -> bool:
+        return self.config.get("tie_word_embeddings", True)
+
+    def stored_name(self, name: str) -> str:
+        return self._places[name][1]
+
+    def read(self, name: str) -> np.ndarray:
+        path, key = self._places[name]
+        # The pages of a mapped file count as this process's memory until it is closed.
+        with _open(path) as file:
+            dtype = file.get_slice(key).get_dtype()
+            if dtype not in ("F64", "F32", "F16", "BF16"):
+                raise ValueError(
+                    f"'{path}' stores {key} as {dtype}, so it is quantized. Load the original model instead."
+                )
+            return file.get_tensor(key)
+
+
+def write(
+    folder: PathLike, config: Config, tensors: Mapping[str, np.ndarray], tokenizer: WordPieceTokenizer | None
+) -> None:
+    with staged(folder) as stage:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(stage)
+            limit = {"model_max_length": config["max_position_embeddings"]}
+            _write_json(stage / "tokenizer_config.json", read_json(stage / "tokenizer_config.json") | limit)
+            config = config | {"pad_token_id": tokenizer.pad_token_id}
+        _write_json(stage / "config.json", config)
+        safetensors.numpy.save_file(dict(tensors), stage / _WEIGHTS, metadata={"format": "pt"})
+        # safetensors ignores the umask, and would leave the file to its owner alone.
+        (stage / _WEIGHTS).chmod((stage / "config.json").stat().st_mode)
+
+
+def _write_json(path: Path, content: Config) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
+
+
+def _canonical(key: str) -> str:
+    owner, dot, leaf = key.removeprefix("bert.").rpartition(".")
+    return owner + dot + _OLD_NAMES.get(leaf, leaf)
+
+
+def _open(path: Path) -> safetensors.safe_open:
+    try:
+        return safetensors.safe_open(path, framework="np")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"'{path}' is cut off or damaged ({path.stat().st_size:,} bytes; {error}). Delete it, and "
+            "download or save it again. A Git clone needs `git lfs pull`."
+        ) from None
+
+
+def _weight_files(source: PathLike, revision: str | None) -> list[Path]:
+    path = find_file(source, _WEIGHTS, _INDEX, revision=revision)
+    if path is None:
+        raise FileNotFoundError(
+            f"'{source}' has no {_WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, "
+            "so they are never opened. If you trust them, load the model in `transformers` and write it "
+            "again with its `save_pretrained`. On the Hub, a `revision` may hold converted weights."
+        )
+    if path.name == _WEIGHTS:
+        return [path]
+    places = read_json(path).get("weight_map")
+    if not isinstance(places, dict) or any(Path(str(name)).name != name for name in places.values()):
+        raise ValueError(f"'{path}' needs a `weight_map` from tensors to the files beside it. Save it again.")
+    shards = {name: find_file(source, name, revision=revision) for name in sorted(set(places.values()))}
+    if missing := [name for name, shard in shards.items() if shard is None]:
+        raise FileNotFoundError(f"'{source}' lacks {missing}, which its index lists. Copy every shard.")
+    return [shard for shard in shards.values() if shard]

@@ -1,0 +1,90 @@
+"""`from_pretrained` and `save_pretrained`, for every BERT class."""
+
+import warnings
+from typing import Any, Self
+
+from keras_seqlab._files import PathLike
+from keras_seqlab._types import Config
+from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab.models.base import Model
+from keras_seqlab.models.bert import rows
+from keras_seqlab.models.bert.checkpoints import files, weights
+
+_NAMES_SHOWN = 12
+
+
+class Pretrained(Model):
+    """A model that reads and writes the checkpoints of `transformers`.
+
+    Attributes:
+        loading_report: After `from_pretrained`, the names of the `fresh` and the `unused` weights.
+    """
+
+    loading_report: weights.LoadingReport | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: PathLike, *, revision: str | None = None, **options: Any
+    ) -> Self:
+        """Loads a BERT from a folder or from the Hugging Face Hub, with this class's head if it has one.
+
+        A warning lists the weights that start fresh or go unused, and `loading_report` keeps them.
+
+        Args:
+            name_or_folder: A folder, or a name such as "google-bert/bert-base-uncased".
+            revision: A branch, tag or commit on the Hub.
+            **options: This class's own arguments, such as `labels`, and the encoder's `dropout`,
+                `attention_dropout` and `dtype`. They overrule the checkpoint's.
+
+        Example:
+            >>> ksl.models.BertEncoder(20, 1, 2, 8, 16).save_pretrained("bert")
+            >>> ksl.models.BertEncoder.from_pretrained("bert").loading_report
+            LoadingReport(fresh=(), unused=())
+        """
+        checkpoint = files.Checkpoint(name_or_folder, revision)
+        model = cls._shaped_like(checkpoint, options)
+        model.loading_report = report = model._load(checkpoint)
+        findings = {
+            "These weights start fresh, so train the model before you rely on them": report.fresh,
+            "These weights of the checkpoint go unused": report.unused,
+        }
+        if lines := [f"{finding}: {_listed(names)}." for finding, names in findings.items() if names]:
+            warnings.warn(f"{cls.__name__} from '{name_or_folder}'. {' '.join(lines)}", stacklevel=2)
+        return model
+
+    def save_pretrained(self, folder: PathLike, *, tokenizer: WordPieceTokenizer | None = None) -> None:
+        """Writes a checkpoint that `from_pretrained` and `transformers` open, in float32, with LoRA merged.
+
+        If it fails, `folder` stays as it was. To keep the optimizer too, use `save`.
+
+        Args:
+            folder: Where to write. Other files in it are kept.
+            tokenizer: Saved beside the model, if given.
+        """
+        config = self._checkpoint_config()
+        if tokenizer is not None:
+            rows.check_tokenizer(tokenizer, config["vocab_size"])
+        tensors = {self._exported_name(name): slot.read() for name, slot in self._slots().items()}
+        files.write(folder, config, tensors, tokenizer)
+
+    @classmethod
+    def _shaped_like(cls, checkpoint: files.Checkpoint, options: Config) -> Self:
+        """A model for `_load` to fill."""
+        raise NotImplementedError
+
+    def _slots(self) -> dict[str, weights.Slot]:
+        raise NotImplementedError
+
+    def _checkpoint_config(self) -> Config:
+        raise NotImplementedError
+
+    def _load(self, checkpoint: files.Checkpoint) -> weights.LoadingReport:
+        return weights.load(self._slots(), checkpoint)
+
+    def _exported_name(self, name: str) -> str:
+        return name
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more in `loading_report`" if rest > 0 else "")

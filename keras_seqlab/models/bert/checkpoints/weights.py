@@ -1,0 +1,146 @@
+"""Where each tensor of a checkpoint lives in our layers."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqlab._types import Shape
+from keras_seqlab.models.bert.checkpoints.files import Checkpoint
+from keras_seqlab.models.bert.parts import BertNormal
+
+EMBEDDING_LAYERS = (
+    "embeddings.word_embeddings",
+    "embeddings.token_type_embeddings",
+    "embeddings.position_embeddings",
+    "embeddings.LayerNorm",
+)
+BLOCK_LAYERS = (
+    "attention.self.query",
+    "attention.self.key",
+    "attention.self.value",
+    "attention.output.dense",
+    "attention.output.LayerNorm",
+    "intermediate.dense",
+    "output.dense",
+    "output.LayerNorm",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadingReport:
+    """What `from_pretrained` could not pair up, by the names that `transformers` uses.
+
+    Attributes:
+        fresh: The model's weights that the checkpoint did not supply.
+        unused: The checkpoint's tensors that the model did not take.
+    """
+
+    fresh: tuple[str, ...]
+    unused: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One weight of a layer, read and written in the checkpoint's `shape`: kernels are (outputs, inputs)."""
+
+    layer: keras.Layer
+    variable: keras.Variable
+    shape: Shape
+
+    def write(self, values: np.ndarray) -> None:
+        values = values.T if self.variable.name == "kernel" else values
+        self.variable.assign(np.ascontiguousarray(values, self.variable.dtype).reshape(self.variable.shape))
+
+    def read(self) -> np.ndarray:
+        values, layer, name = _float32(self.variable), self.layer, self.variable.name
+        if name in ("kernel", "embeddings") and getattr(layer, "lora_enabled", False):
+            # The layer's own merged kernel is rounded to its compute dtype.
+            a, b = (_float32(getattr(layer, f"lora_{name}_{part}")) for part in "ab")
+            values = values + np.float32(layer.lora_alpha / layer.lora_rank) * (a @ b)
+        values = values.reshape(self.shape[::-1]).T if name == "kernel" else values.reshape(self.shape)
+        return np.ascontiguousarray(values)
+
+
+def slots(layers: Mapping[str, keras.Layer]) -> dict[str, Slot]:
+    """The weights of embeddings, norms and linear maps, under their layers' names."""
+    found = {}
+    for name, layer in layers.items():
+        if layer.quantization_mode:
+            raise ValueError(
+                f"The layer '{layer.name}' is quantized to {layer.quantization_mode}, which only Keras "
+                "reads. Export the model before `quantize`, or use `model.save`."
+            )
+        own = {weight.name: weight for weight in layer.weights}
+        if "embeddings" in own:
+            found[f"{name}.weight"] = Slot(layer, own["embeddings"], tuple(own["embeddings"].shape))
+            continue
+        weight, bias = (own["gamma"], own["beta"]) if "gamma" in own else (own["kernel"], own["bias"])
+        width = math.prod(bias.shape)
+        shape = (width,) if "gamma" in own else (width, math.prod(weight.shape) // width)
+        found |= {f"{name}.weight": Slot(layer, weight, shape), f"{name}.bias": Slot(layer, bias, (width,))}
+    return found
+
+
+def stack_slots(embeddings: tuple, blocks: list[tuple], pooler: keras.Layer) -> dict[str, Slot]:
+    """The weights of an encoder whose layers come in the order of `EMBEDDING_LAYERS` and `BLOCK_LAYERS`."""
+    layers = dict(zip(EMBEDDING_LAYERS, embeddings, strict=True))
+    for index, block in enumerate(blocks):
+        layers |= zip((f"encoder.layer.{index}.{name}" for name in BLOCK_LAYERS), block, strict=True)
+    return slots(layers | {"pooler.dense": pooler})
+
+
+def encoder_slots(encoder: Any) -> dict[str, Slot]:
+    embeddings = (
+        encoder.token_embedding,
+        encoder.segment_embedding,
+        encoder.position_embedding,
+        encoder.embedding_norm,
+    )
+    blocks = [
+        (
+            block.self_attention.query_dense,
+            block.self_attention.key_dense,
+            block.self_attention.value_dense,
+            block.self_attention.output_dense,
+            block.self_attention_norm,
+            block.intermediate_dense,
+            block.output_dense,
+            block.feedforward_norm,
+        )
+        for block in encoder.blocks
+    ]
+    return stack_slots(embeddings, blocks, encoder.pooler)
+
+
+def load(wanted: Mapping[str, Slot], checkpoint: Checkpoint, skip: Collection[str] = ()) -> LoadingReport:
+    """Fills the slots from the checkpoint, except those in `skip`, and draws the ones that remain."""
+    taken = {name: slot for name, slot in wanted.items() if name in checkpoint.shapes and name not in skip}
+    if not any(name.startswith("encoder.") for name in taken):
+        raise ValueError(
+            f"'{checkpoint.source}' holds none of the weights of BERT's blocks. Its tensors begin with "
+            f"{[checkpoint.stored_name(name) for name in checkpoint.shapes][:3]}. Choose a BERT checkpoint."
+        )
+    for name, slot in taken.items():
+        if checkpoint.shapes[name] != slot.shape:
+            raise ValueError(
+                f"'{checkpoint.source}' stores {checkpoint.stored_name(name)} in the shape "
+                f"{checkpoint.shapes[name]}, but its config.json calls for {slot.shape}. The two files come "
+                "from different models: download or save them again."
+            )
+    for name, slot in wanted.items():
+        if name in taken:
+            slot.write(checkpoint.read(name))
+        elif len(slot.shape) == 2:  # biases and norms have their starting values already
+            slot.variable.assign(BertNormal()(slot.variable.shape, slot.variable.dtype))
+    return LoadingReport(
+        fresh=tuple(name for name in wanted if name not in taken),
+        unused=tuple(checkpoint.stored_name(name) for name in checkpoint.shapes if name not in taken),
+    )
+
+
+def _float32(variable: keras.Variable) -> np.ndarray:
+    return np.asarray(keras.ops.convert_to_numpy(variable), "float32")

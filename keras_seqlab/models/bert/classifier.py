@@ -1,0 +1,227 @@
+"""BERT for labelling a whole text, or a pair of texts."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqlab import _checks
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Tensor
+from keras_seqlab.data import BucketedDataset, WordPieceTokenizer
+from keras_seqlab.data._checks import brief
+from keras_seqlab.losses import TokenCrossentropy
+from keras_seqlab.models.bert import rows
+from keras_seqlab.models.bert.checkpoints.files import Checkpoint
+from keras_seqlab.models.bert.encoder import BertEncoder
+from keras_seqlab.models.bert.labelled import LabelledTask
+
+_PROBLEM_TYPES = {
+    "single_label": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """One of a classifier's `labels`, and its probability for a text."""
+
+    name: str
+    probability: float
+
+
+@register
+class BertClassifier(LabelledTask):
+    """Labels or scores a text, or a pair of texts: `logits = dense(dropout(pooled_output))`.
+
+    `compile()` supplies an optimizer for fine-tuning, and the loss and metric of the `task`:
+
+        task            targets                     loss                    metric
+        single_label    ids, (batch,)               cross-entropy           accuracy
+        multi_label     0 or 1, (batch, classes)    binary cross-entropy    accuracy over all labels
+        regression      values, (batch, classes)    mean squared error      mean absolute error
+
+    Args:
+        encoder: A `BertEncoder`.
+        num_classes: The number of outputs. `labels` can stand in for it.
+        labels: The outputs' names in order of id.
+        task: As above. By default "regression" for one output, and "single_label" for more.
+        head_dropout: The rate before the head. By default, the encoder's.
+
+    Call arguments:
+        inputs: The encoder's dictionary, as `tokenizer(texts, pairs)` returns it.
+
+    Returns:
+        Logits, (batch, classes).
+
+    Example:
+        >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] purr bark".split())
+        >>> model = ksl.models.BertClassifier(ksl.models.BertEncoder(7, 1, 2, 8, 16), labels=["cat", "dog"])
+        >>> x, y = model.make_dataset(["purr", "bark bark"], ["cat", "dog"], tokenizer, shuffle=False)[0]
+        >>> x["token_ids"].tolist(), y.tolist()
+        ([[2, 5, 3, 0], [2, 6, 6, 3]], [0, 1])
+    """
+
+    _architecture = "BertForSequenceClassification"
+    _count_argument = "num_classes"
+
+    def __init__(
+        self,
+        encoder: BertEncoder,
+        num_classes: int | None = None,
+        *,
+        labels: Iterable[str] | None = None,
+        task: str | None = None,
+        head_dropout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, num_classes, labels, head_dropout, **kwargs)
+        self.num_classes = len(self.labels)
+        default = "regression" if self.num_classes == 1 else "single_label"
+        self.task = _checks.one_of("task", default if task is None else task, _PROBLEM_TYPES)
+        if self.task == "single_label" and self.num_classes == 1:
+            raise ValueError(
+                "A softmax of one class is always 1. For yes or no, use two classes or `task='multi_label'`."
+            )
+
+    def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
+        return self._logits(self.encoder(inputs, training=training)["pooled_output"], training)
+
+    def make_dataset(
+        self,
+        texts: Iterable[str],
+        targets: Iterable[Any],
+        tokenizer: WordPieceTokenizer,
+        *,
+        pairs: Iterable[str] | None = None,
+        max_length: int | None = None,
+        truncate: bool = False,
+        **options: Any,
+    ) -> BucketedDataset:
+        """Batches for `fit` and `evaluate`, grouped by length.
+
+        Args:
+            texts, tokenizer, pairs, max_length, truncate: As in `score`.
+            targets: For each text, a label's name or id; for "multi_label", a list of names, or a 0 or 1 for
+                each class; for "regression", a number for each output.
+            **options: For `BucketedDataset`, such as `batch_size` and `sample_weight`.
+        """
+        limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=1 if pairs is None else 2)
+        inputs, targets = rows.whole_texts(tokenizer, texts, pairs, limit, truncate), list(targets)
+        rows.same_count(texts=inputs, targets=targets)
+        if self.task == "single_label":
+            return rows.dataset(inputs, self._label_ids(targets, "targets"), **options)
+        vectors = [self._target_vector(target, f"targets[{index}]") for index, target in enumerate(targets)]
+        return rows.dataset(inputs, vectors, **options)
+
+    def score(
+        self,
+        texts: rows.Texts,
+        tokenizer: WordPieceTokenizer,
+        *,
+        pairs: rows.Texts | None = None,
+        max_length: int | None = None,
+        truncate: bool = False,
+        batch_size: int = 32,
+    ) -> np.ndarray:
+        """Each label's probability, or a regression's values: (texts, classes), or (classes,) for a string.
+
+        Args:
+            texts: A string, or several.
+            tokenizer: The model's tokenizer.
+            pairs: A second text for each.
+            max_length: The most tokens in a row. By default, the model's positions.
+            truncate: Whether a longer text loses its end. Otherwise it is an error.
+            batch_size: Texts that run together.
+        """
+        limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=1 if pairs is None else 2)
+        inputs = rows.whole_texts(tokenizer, texts, pairs, limit, truncate)
+        scores = np.zeros((len(inputs), self.num_classes), "float32")
+        for index, logits in rows.predict(self, inputs, batch_size, limit):
+            scores[index] = logits
+        if self.task != "regression":
+            scores = (
+                rows.softmax(scores) if self.task == "single_label" else np.exp(-np.logaddexp(0, -scores))
+            )
+        return scores[0] if isinstance(texts, str) else scores
+
+    def classify(
+        self,
+        texts: rows.Texts,
+        tokenizer: WordPieceTokenizer,
+        *,
+        top_k: int | None = None,
+        threshold: float = 0.5,
+        **options: Any,
+    ) -> Any:
+        """The likeliest `Label` of a string. For several strings, a list with the result of each.
+
+        Args:
+            texts, tokenizer, **options: As in `score`.
+            top_k: Give a list of this many labels instead, the best first.
+            threshold: Without `top_k`, a "multi_label" model lists every label that is at least this likely.
+        """
+        if self.task == "regression":
+            raise ValueError("A regression model gives values, not labels. Call `score` for them.")
+        count = None if top_k is None else _checks.count("top_k", top_k)
+        threshold = _checks.rate("threshold", threshold)
+        results: list[Label | list[Label]] = []
+        for chances in np.atleast_2d(self.score(texts, tokenizer, **options)):
+            ranked = [
+                Label(self.labels[i], float(chances[i])) for i in np.argsort(-chances, kind="stable")[:count]
+            ]
+            if count:
+                results.append(ranked)
+            elif self.task == "multi_label":
+                results.append([label for label in ranked if label.probability >= threshold])
+            else:
+                results.append(ranked[0])
+        return results[0] if isinstance(texts, str) else results
+
+    def _target_vector(self, target: Any, name: str) -> np.ndarray:
+        values = [target] if isinstance(target, str) or not isinstance(target, Iterable) else list(target)
+        several = self.task == "multi_label"
+        if several and all(isinstance(value, str) for value in values):
+            return np.isin(np.arange(self.num_classes), self._label_ids(values, name)).astype("float32")
+        vector = np.asarray(values)
+        fits = (
+            vector.dtype.kind in "biuf" and vector.shape == (self.num_classes,) and np.isfinite(vector).all()
+        )
+        if not fits or (several and not ((vector >= 0) & (vector <= 1)).all()):
+            wanted = "a list of label names, or a 0 or 1" if several else "a finite number"
+            raise ValueError(
+                f"`{name}` must be {wanted} for each of the {self.num_classes} outputs. "
+                f"Received: {brief(target)}."
+            )
+        return vector.astype("float32")
+
+    def _compile_defaults(self) -> Config:
+        if self.task == "single_label":
+            loss, metric = TokenCrossentropy(), keras.metrics.SparseCategoricalAccuracy("accuracy")
+        elif self.task == "multi_label":
+            loss = keras.losses.BinaryCrossentropy(from_logits=True)
+            metric = keras.metrics.BinaryAccuracy("accuracy", threshold=0.0)  # it sees logits
+        else:
+            loss, metric = keras.losses.MeanSquaredError(), keras.metrics.MeanAbsoluteError()
+        return super()._compile_defaults() | {"loss": loss, "weighted_metrics": [metric]}
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "task": self.task}
+
+    @classmethod
+    def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
+        arguments = super()._head_arguments(checkpoint, options)
+        stored = cls._stored_labels(checkpoint)
+        if isinstance(arguments.get("labels"), Iterator):
+            arguments["labels"] = list(arguments["labels"])
+        count = arguments.get("num_classes") or len(arguments["labels"])
+        if stored and count == len(stored):  # a new head starts from the default task
+            tasks = {problem: task for task, problem in _PROBLEM_TYPES.items()}
+            arguments.setdefault("task", tasks.get(checkpoint.config.get("problem_type", "")))
+        return arguments
+
+    def _head_config(self) -> Config:
+        return super()._head_config() | {"problem_type": _PROBLEM_TYPES[self.task]}

@@ -1,0 +1,149 @@
+"""From strings to a model's rows and back: what the calls that take text share."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from keras_seqlab import _checks
+from keras_seqlab._types import Nested
+from keras_seqlab.data import BucketedDataset, WordPieceTokenizer
+from keras_seqlab.data._checks import strings
+
+Row: TypeAlias = dict[str, np.ndarray]  # the model's inputs for one text, without padding
+Texts: TypeAlias = str | Iterable[str]
+
+_TEXTS_AT_ONCE = 256  # a tokenizer's batch is padded to its longest text
+_SHORTEST_BATCH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The pieces `start:stop` of a text. Those in `own` have more context here than in any other window."""
+
+    start: int
+    stop: int
+    own: range
+
+
+def check_tokenizer(tokenizer: Any, vocabulary_size: int) -> None:
+    if not isinstance(tokenizer, WordPieceTokenizer):
+        raise TypeError(
+            f"`tokenizer` must be a `ksl.data.WordPieceTokenizer`. Received a {type(tokenizer).__name__}. "
+            "Load it with `WordPieceTokenizer.from_pretrained`, and pass it after the texts."
+        )
+    if tokenizer.vocabulary_size > vocabulary_size:
+        raise ValueError(
+            f"The tokenizer has {tokenizer.vocabulary_size} tokens, and the model only {vocabulary_size}. "
+            "Use the tokenizer that this model was made for."
+        )
+
+
+def row_limit(encoder: Any, tokenizer: Any, max_length: int | None, *, segments: int = 1) -> int:
+    """The most tokens in a row, once it is clear that the tokenizer and such rows suit the encoder."""
+    check_tokenizer(tokenizer, encoder.vocabulary_size)
+    if segments > encoder.num_segments:
+        raise ValueError("This model has one segment embedding, so it cannot read pairs of texts.")
+    limit = encoder.max_sequence_length
+    if max_length is not None and _checks.count("max_length", max_length, minimum=segments + 2) > limit:
+        raise ValueError(f"`max_length` is {max_length}, but the model has {limit} positions. Lower it.")
+    return max_length or limit
+
+
+def as_list(name: str, texts: Texts) -> list[str]:
+    return strings(name, [texts] if isinstance(texts, str) else texts)
+
+
+def same_count(**lists: Sequence) -> None:
+    counts = {name: len(entries) for name, entries in lists.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"These need one entry for each example, but their lengths differ: {counts}.")
+
+
+def whole_texts(
+    tokenizer: WordPieceTokenizer, texts: Texts, pairs: Texts | None, limit: int, truncate: bool | None
+) -> list[Row]:
+    """One row a text. `truncate` is None where cutting is not on offer."""
+    first, second = as_list("texts", texts), None if pairs is None else as_list("pairs", pairs)
+    if second is not None:
+        same_count(texts=first, pairs=second)
+    found: list[Row] = []
+    for start in range(0, len(first), _TEXTS_AT_ONCE):
+        part = slice(start, start + _TEXTS_AT_ONCE)
+        options: dict[str, Any] = {"sequence_length": limit, "truncate": True} if truncate else {}
+        found += _unpadded(tokenizer(first[part], second and second[part], **options))
+    for index, row in enumerate(found):
+        if len(row["token_ids"]) > limit:
+            cut = "" if truncate is None else ", or pass `truncate=True` to drop its end"
+            raise ValueError(
+                f"Text {index} takes {len(row['token_ids'])} tokens, but a row holds {limit}. Split it{cut}."
+            )
+    return found
+
+
+def of_pieces(tokenizer: WordPieceTokenizer, first: np.ndarray, second: np.ndarray | None = None) -> Row:
+    return _unpadded(tokenizer.assemble([first], None if second is None else [second]))[0]
+
+
+def windows(length: int, room: int, overlap: int | None) -> list[Window]:
+    """Covers `length` pieces with full windows of `room`, of which neighbours share `overlap` or more."""
+    shared = min(128, room // 2) if overlap is None else _checks.count("overlap", overlap, minimum=0)
+    if length <= room:
+        return [Window(0, length, range(length))]
+    if shared >= room:
+        raise ValueError(
+            f"`overlap` is {shared}, but a window holds {room} pieces. Lower it, or raise `max_length`."
+        )
+    starts = [*range(0, length - room, room - shared), length - room]
+    borders = [0, *((left + room + right) // 2 for left, right in itertools.pairwise(starts)), length]
+    return [Window(start, start + room, range(*borders[k : k + 2])) for k, start in enumerate(starts)]
+
+
+def dataset(rows: list[Row], targets: Any, **options: Any) -> BucketedDataset:
+    if not rows:
+        raise ValueError("There are no examples to make a dataset from. Pass at least one.")
+    return BucketedDataset({key: [row[key] for row in rows] for key in rows[0]}, targets, **options)
+
+
+def predict(model: keras.Model, rows: list[Row], batch_size: int, limit: int) -> Iterator[tuple[int, Nested]]:
+    """Yields each row's index and its outputs in float32, which may run on into padding.
+
+    Rows of similar length go together, in batches of a few shapes, since each shape compiles anew.
+    """
+    batch_size = _checks.count("batch_size", batch_size)
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]["token_ids"]))
+    for start in range(0, len(order), batch_size):
+        chosen = order[start : start + batch_size]
+        height = min(batch_size, _round_up(len(chosen)))
+        length = min(limit, _round_up(max(_SHORTEST_BATCH, len(rows[chosen[0]]["token_ids"]))))
+        batch = {}
+        for key, sample in rows[chosen[0]].items():
+            longest = max(len(rows[index][key]) for index in chosen)
+            width = _round_up(longest) if key == "mask_positions" else length
+            batch[key] = np.zeros((height, width), sample.dtype)
+            for place, index in enumerate(chosen):
+                batch[key][place, : len(rows[index][key])] = rows[index][key]
+        outputs = model.predict_on_batch(batch)
+        for place, index in enumerate(chosen):
+            yield index, keras.tree.map_structure(lambda y, at=place: y[at].astype("float32"), outputs)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def _round_up(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    power = 1 << (size - 1).bit_length()
+    return 3 * power // 4 if size <= 3 * power // 4 else power
+
+
+def _unpadded(batch: dict[str, np.ndarray]) -> list[Row]:
+    return [
+        {key: values[index, real] for key, values in batch.items()}
+        for index, real in enumerate(batch["padding_mask"])
+    ]

@@ -1,0 +1,232 @@
+"""BERT for labelling words."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_seqlab import _masks, metrics
+from keras_seqlab._config import register
+from keras_seqlab._types import Config, Tensor
+from keras_seqlab.data import BucketedDataset, Pieces, WordPieceTokenizer
+from keras_seqlab.data._checks import brief
+from keras_seqlab.losses import TokenCrossentropy
+from keras_seqlab.models.bert import rows
+from keras_seqlab.models.bert.encoder import BertEncoder
+from keras_seqlab.models.bert.labelled import LabelledTask
+
+
+@dataclasses.dataclass(frozen=True)
+class Entity:
+    """A named thing, found at the characters `start:stop`. `probability` is the mean over its words' tags."""
+
+    text: str
+    label: str
+    start: int
+    stop: int
+    probability: float
+
+
+@register
+class BertTagger(LabelledTask):
+    """Gives each word a tag: `logits = dense(dropout(sequence_output))`, read at the word's first piece.
+
+    The logits carry the mask of those pieces, so a loss, a metric or a `ksl.layers.CRF` on top sees one step
+    a word. `compile()` supplies an optimizer for fine-tuning, and the cross-entropy and accuracy over words.
+
+    Args:
+        encoder: A `BertEncoder`.
+        num_tags: The number of tags. `labels` can stand in for it.
+        labels: The tags' names in order of id.
+        head_dropout: The rate before the head. By default, the encoder's.
+
+    Call arguments:
+        inputs: The encoder's dictionary, and `word_mask`, (batch, time), true at each word's first piece.
+            Without it, every real token is tagged.
+
+    Returns:
+        Logits, (batch, time, tags), which are zero outside their mask.
+
+    Example:
+        >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] cat ##s purr".split())
+        >>> model = ksl.models.BertTagger(ksl.models.BertEncoder(8, 1, 2, 8, 16), labels=["VERB", "NOUN"])
+        >>> x, y = model.make_dataset([["Cats", "purr"]], [["NOUN", "VERB"]], tokenizer)[0]
+        >>> x["word_mask"].astype(int).tolist(), y[x["word_mask"]].tolist()
+        ([[0, 1, 0, 1, 0]], [1, 0])
+    """
+
+    _architecture = "BertForTokenClassification"
+    _count_argument = "num_tags"
+
+    def __init__(
+        self,
+        encoder: BertEncoder,
+        num_tags: int | None = None,
+        *,
+        labels: Iterable[str] | None = None,
+        head_dropout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, num_tags, labels, head_dropout, **kwargs)
+        self.num_tags = len(self.labels)
+
+    def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
+        tokens = (
+            {k: v for k, v in inputs.items() if k != "word_mask"} if isinstance(inputs, Mapping) else inputs
+        )
+        logits = self._logits(self._encode_tokens(tokens, training), training)
+        mask = self.compute_mask(inputs, None)
+        return _masks.attach(_masks.zero_padding(logits, mask), mask)
+
+    def compute_mask(self, inputs: Mapping[str, Tensor], previous_mask: Any) -> Tensor | None:
+        real, words = (
+            _masks.resolve(inputs["token_ids"], inputs.get(key), name=key)
+            for key in ("padding_mask", "word_mask")
+        )
+        if real is None or words is None:
+            return real if words is None else words
+        return ops.logical_and(real, words)
+
+    def make_dataset(
+        self,
+        sentences: Iterable[Iterable[str]],
+        tags: Iterable[Iterable[str | int]] | None,
+        tokenizer: WordPieceTokenizer,
+        *,
+        max_length: int | None = None,
+        overlap: int | None = None,
+        **options: Any,
+    ) -> BucketedDataset:
+        """Batches for `fit`, `evaluate` and `ksl.callbacks.LabellingMetrics`, grouped by length.
+
+        A sentence longer than a row becomes several rows, in order, and each word counts in one of them.
+
+        Args:
+            sentences, tokenizer, max_length, overlap: As in `tag`.
+            tags: A name or id for each word, or None for a dataset to `predict` on.
+            **options: For `BucketedDataset`, such as `batch_size`.
+        """
+        limit = rows.row_limit(self.encoder, tokenizer, max_length)
+        texts = tokenizer.tokenize_words(sentences)
+        inputs, places = _windows(texts, tokenizer, limit, overlap)
+        if tags is None:
+            return rows.dataset(inputs, None, labels=self.labels, **options)
+        ids = [self._label_ids(sentence, f"tags[{index}]") for index, sentence in enumerate(tags)]
+        rows.same_count(sentences=texts, tags=ids)
+        for index, pieces in enumerate(texts):
+            if len(ids[index]) != len(pieces.first_pieces):
+                raise ValueError(
+                    f"Sentence {index} has {len(pieces.first_pieces)} words and {len(ids[index])} tags. Give "
+                    "one tag a word."
+                )
+        targets = []
+        for row, (index, words) in zip(inputs, places, strict=True):
+            spread = np.zeros(len(row["word_mask"]), int)
+            spread[row["word_mask"]] = ids[index][words]
+            targets.append([self.labels[tag] for tag in spread])
+        return rows.dataset(inputs, targets, labels=self.labels, **options)
+
+    def tag(
+        self,
+        sentences: Iterable[Iterable[str]],
+        tokenizer: WordPieceTokenizer,
+        *,
+        max_length: int | None = None,
+        overlap: int | None = None,
+        batch_size: int = 32,
+    ) -> list[list[str]]:
+        """One tag for each word of each sentence.
+
+        A sentence longer than a row goes through overlapping windows, and each word takes its tag from the
+        window in which it has the most context.
+
+        Args:
+            sentences: Lists of words.
+            tokenizer: The model's tokenizer.
+            max_length: The most tokens in a window. By default, the model's positions.
+            overlap: The pieces that neighbouring windows share. By default half a window, and at most 128.
+            batch_size: Windows that run together.
+        """
+        limit = rows.row_limit(self.encoder, tokenizer, max_length)
+        found = self._probabilities(
+            tokenizer.tokenize_words(sentences), tokenizer, limit, overlap, batch_size
+        )
+        return [[self.labels[tag] for tag in chances.argmax(axis=1)] for chances in found]
+
+    def find_entities(
+        self,
+        texts: rows.Texts,
+        tokenizer: WordPieceTokenizer,
+        *,
+        max_length: int | None = None,
+        overlap: int | None = None,
+        batch_size: int = 32,
+    ) -> Any:
+        """The `Entity`s of a string, in order. For several strings, a list with those of each.
+
+        The labels must be entity tags: "O", and names such as "B-person", or bare types. They are joined as
+        `ksl.metrics.entities` joins them. The other arguments are those of `tag`.
+        """
+        if "O" not in self.labels:
+            raise ValueError(
+                f"Entities need tags such as 'O' and 'B-person', but the model's `labels` are "
+                f"{brief(self.labels)}. Name them with `labels=`, or call `tag` for other kinds of tag."
+            )
+        names = [tag if tag.partition("-")[0] in list("OBIESLU") else f"I-{tag}" for tag in self.labels]
+        limit = rows.row_limit(self.encoder, tokenizer, max_length)
+        listed = rows.as_list("texts", texts)
+        pieces = tokenizer.tokenize(listed)
+        found = self._probabilities(pieces, tokenizer, limit, overlap, batch_size)
+        results = [_entities(*parts, names) for parts in zip(listed, pieces, found, strict=True)]
+        return results[0] if isinstance(texts, str) else results
+
+    def _probabilities(
+        self,
+        texts: list[Pieces],
+        tokenizer: WordPieceTokenizer,
+        limit: int,
+        overlap: int | None,
+        batch_size: int,
+    ) -> list[np.ndarray]:
+        """(words, tags) for each text."""
+        inputs, places = _windows(texts, tokenizer, limit, overlap)
+        found = [np.zeros((len(pieces.first_pieces), self.num_tags), "float32") for pieces in texts]
+        for row, logits in rows.predict(self, inputs, batch_size, limit):
+            index, words = places[row]
+            found[index][words] = rows.softmax(logits[np.flatnonzero(inputs[row]["word_mask"])])
+        return found
+
+    def _compile_defaults(self) -> Config:
+        accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
+        return super()._compile_defaults() | {"loss": TokenCrossentropy(), "weighted_metrics": [accuracy]}
+
+
+def _windows(
+    texts: list[Pieces], tokenizer: WordPieceTokenizer, limit: int, overlap: int | None
+) -> tuple[list[rows.Row], list[tuple[int, slice]]]:
+    """The rows for all texts, and for each row its text and the words that it tags."""
+    inputs, places = [], []
+    for index, pieces in enumerate(texts):
+        firsts = pieces.first_pieces
+        for window in rows.windows(len(pieces), limit - 2, overlap):
+            words = slice(*np.searchsorted(firsts, (window.own.start, window.own.stop)))
+            row = rows.of_pieces(tokenizer, pieces.ids[window.start : window.stop])
+            row["word_mask"] = np.zeros_like(row["padding_mask"])
+            row["word_mask"][1 + firsts[words] - window.start] = True
+            inputs.append(row)
+            places.append((index, words))
+    return inputs, places
+
+
+def _entities(text: str, pieces: Pieces, chances: np.ndarray, names: list[str]) -> list[Entity]:
+    bounds = [*pieces.first_pieces, len(pieces)]
+    found = []
+    for kind, first, after in metrics.entities(names[tag] for tag in chances.argmax(axis=1)):
+        start, stop = int(pieces.offsets[bounds[first], 0]), int(pieces.offsets[bounds[after] - 1, 1])
+        found.append(
+            Entity(text[start:stop], kind, start, stop, float(chances[first:after].max(axis=1).mean()))
+        )
+    return found
