@@ -85,8 +85,11 @@ class ReadMask(keras.Layer):
         return keras.KerasTensor(x.shape[:2], "bool")
 
 
-def gradients(function, layer, x):
-    """The gradients of the scalar `function(x)` for `x` and the layer's weights, by the framework itself."""
+def gradients(function, layer, x, graph=False):
+    """The gradients of the scalar `function(x)` for `x` and the layer's weights, by the framework itself.
+
+    With `graph`, TensorFlow builds a graph, as it does under `fit`.
+    """
     x, weights = ops.convert_to_tensor(x), layer.trainable_weights
     if BACKEND == "jax":
         import jax
@@ -107,11 +110,14 @@ def gradients(function, layer, x):
     else:
         import tensorflow as tf
 
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            value = function(x)
-        sources = [x, *(weight.value for weight in weights)]
-        found = map(tf.convert_to_tensor, tape.gradient(value, sources, unconnected_gradients="zero"))
+        def taped(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                value = function(x)
+            sources = [x, *(weight.value for weight in weights)]
+            return [*map(tf.convert_to_tensor, tape.gradient(value, sources, unconnected_gradients="zero"))]
+
+        found = (tf.function(taped, autograph=False) if graph else taped)(x)
     return [array(gradient) for gradient in found]
 
 

@@ -3,6 +3,12 @@
 `scan(step, carry, sequences, reverse=False)`
     Runs `carry, outputs = step(carry, slices)` along the first axis of the nested `sequences`, and
     returns the last carry and the stacked outputs. `reverse` walks from the end and stacks in place.
+`with_gradient(forward, backward, inputs)`
+    The `outputs` of `outputs, saved = forward(inputs)`, whose first derivatives come from
+    `backward(inputs, saved, output_gradients, wanted)`. It returns the gradients of the named `inputs`,
+    and may leave out the names that are not `wanted`.
+`fused_lstm(inputs, state, kernel, recurrent_kernel, bias)`
+    The final state and time-major outputs of a plain LSTM from the vendor's kernel, or None without one.
 `@holds_a_loop`
     Keeps a function away from a compiler that would unroll its loop.
 `values(tensor)`
@@ -43,6 +49,8 @@ else:
 
 holds_a_loop = _framework.holds_a_loop
 scan = _framework.scan
+with_gradient = _framework.with_gradient
+fused_lstm = _framework.fused_lstm
 values = _framework.values
 is_shape_probe = _framework.is_shape_probe
 require_batch_size = _framework.require_batch_size

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from keras_seqlab._types import Function, Nested, ScanStep, Tensor
+from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
 
 def holds_a_loop(function: Function) -> Function:
@@ -12,6 +12,24 @@ def holds_a_loop(function: Function) -> Function:
 
 def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False) -> tuple[Nested, Nested]:
     return jax.lax.scan(step, carry, sequences, reverse=reverse)
+
+
+def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[Tensor, ...]:
+    def save(inputs: Named) -> Nested:
+        outputs, saved = forward(inputs)
+        return outputs, (inputs, saved)
+
+    def differentiate(kept: Nested, output_gradients: tuple[Tensor, ...]) -> tuple[Named]:
+        inputs, saved = kept
+        return (dict.fromkeys(inputs) | backward(inputs, saved, output_gradients, inputs),)
+
+    function = jax.custom_vjp(lambda inputs: forward(inputs)[0])
+    function.defvjp(save, differentiate)
+    return function(inputs)
+
+
+def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested, Tensor] | None:
+    return None
 
 
 def values(tensor: Tensor) -> np.ndarray | None:

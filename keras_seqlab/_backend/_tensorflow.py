@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_seqlab._backend._eager import python_scan
-from keras_seqlab._types import Function, Nested, ScanStep, Tensor
+from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
 
 def holds_a_loop(function: Function) -> Function:
@@ -44,6 +44,31 @@ def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False
         maximum_iterations=steps,  # XLA sizes the gradient's buffers from it
     )
     return carry, tf.nest.map_structure(stack, arrays)
+
+
+def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[Tensor, ...]:
+    if tf.executing_eagerly():
+        return forward(inputs)[0]  # a tape would miss the saved tensors, and get second derivatives wrong
+
+    @tf.custom_gradient
+    def function(*tensors: Tensor) -> Nested:
+        named = dict(zip(inputs, tensors, strict=True))
+        outputs, saved = forward(named)
+
+        def differentiate(*output_gradients: Tensor) -> list[Tensor | None]:
+            dense = tuple(
+                tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
+                for output, gradient in zip(outputs, output_gradients, strict=True)
+            )
+            return list(map(backward(named, saved, dense, named).get, named))
+
+        return outputs, differentiate
+
+    return tuple(function(*map(tf.convert_to_tensor, inputs.values())))
+
+
+def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested, Tensor] | None:
+    return None
 
 
 def values(tensor: Tensor) -> np.ndarray | None:

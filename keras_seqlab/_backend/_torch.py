@@ -1,10 +1,13 @@
 """PyTorch. The package's docstring says what each function does."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from keras import tree
 
 from keras_seqlab._backend._eager import python_scan
-from keras_seqlab._types import Function, Nested, ScanStep, Tensor
+from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
 
 def holds_a_loop(function: Function) -> Function:
@@ -15,6 +18,54 @@ def holds_a_loop(function: Function) -> Function:
 @holds_a_loop
 def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False) -> tuple[Nested, Nested]:
     return python_scan(step, carry, sequences, reverse, torch.unbind, torch.stack)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, passes: Nested, *tensors: Tensor) -> tuple[Tensor, ...]:
+        forward, _, names = context.passes = passes
+        outputs, saved = forward(dict(zip(names, tensors, strict=True)))
+        context.structure = tree.map_structure(lambda _: 0, saved)
+        context.save_for_backward(*tensors, *tree.flatten(saved))
+        return tuple(output.clone() for output in outputs)  # the caller may change them in place
+
+    @staticmethod
+    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        forward, backward, names = context.passes
+        tensors = context.saved_tensors
+        inputs = dict(zip(names, tensors, strict=False))
+        if torch.is_grad_enabled():  # second derivatives need the saved tensors' own history
+            saved = forward(inputs)[1]
+        else:
+            saved = tree.pack_sequence_as(context.structure, tensors[len(names) :])
+        wanted = [name for name, needed in zip(names, context.needs_input_grad[1:], strict=True) if needed]
+        found = backward(inputs, saved, output_gradients, wanted)
+        return (None, *(found.get(name) if name in wanted else None for name in names))
+
+
+def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[Tensor, ...]:
+    if torch._C._are_functorch_transforms_active():  # `torch.func` differentiates the loop itself
+        return forward(inputs)[0]
+    return _WithGradient.apply((forward, backward, list(inputs)), *inputs.values())
+
+
+def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested, Tensor] | None:
+    # cuDNN rounds to TensorFloat-32 by default, which would break the agreement between backends.
+    if not inputs.is_cpu or inputs.dtype != torch.float32 or torch._C._are_functorch_transforms_active():
+        return None
+    kernel, recurrent_kernel, bias = weights
+    outputs, *final = torch.lstm(
+        inputs.contiguous(),
+        [part[None] for part in state],
+        [kernel.T.contiguous(), recurrent_kernel.T.contiguous(), bias, torch.zeros_like(bias)],
+        has_biases=True,
+        num_layers=1,
+        dropout=0.0,
+        train=torch.is_grad_enabled(),
+        bidirectional=False,
+        batch_first=False,
+    )
+    return tuple(part[0] for part in final), outputs
 
 
 def values(tensor: Tensor) -> np.ndarray | None:

@@ -230,7 +230,7 @@ class Recurrent(RecurrentOptions):
 
         def advance(state: State, slices: tuple[Nested, ...]) -> tuple[State, Nested]:
             projected, *real = slices
-            cell = dataclasses.replace(run.cell, gates={}) if traced else run.cell
+            cell = run.cell.recording() if traced else run.cell
             output, new_state = self.step(projected, state, cell)
             self._check_step(output, new_state, state)
             if real:

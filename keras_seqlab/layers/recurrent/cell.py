@@ -25,6 +25,10 @@ class Cell:
             raise AttributeError(f"The cell has no weight named '{name}'. It has {sorted(weights)}.")
         return weights[name]
 
+    def recording(self) -> "Cell":
+        """The same cell, with an empty record for one step's gates."""
+        return Cell(self.weights, self.training, self.dropout_scale, {})
+
     def drop(self, hidden: Tensor) -> Tensor:
         """Applies recurrent dropout. Use it where the first state enters a matrix product."""
         return hidden if self.dropout_scale is None else hidden * self.dropout_scale

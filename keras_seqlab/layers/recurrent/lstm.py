@@ -1,15 +1,17 @@
 """The LSTM, with peepholes, coupled gates and its other options."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
-from keras import constraints, initializers, ops, regularizers
+from keras import activations, constraints, initializers, ops, regularizers
 
-from keras_seqlab import _checks
+from keras_seqlab import _backend, _checks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
-from keras_seqlab.layers.recurrent.base import Recurrent, State
+from keras_seqlab.layers.recurrent import _lstm_training
+from keras_seqlab.layers.recurrent.base import Recurrent, Run, State
 from keras_seqlab.layers.recurrent.cell import Cell
 
 
@@ -183,6 +185,40 @@ class LSTM(Recurrent):
             ops.cast(centred * ops.rsqrt(variance + self.layer_norm_epsilon), self.compute_dtype)
             * cell.weights[gain]
         )
+
+    # Fast paths
+
+    def _loop(self, run: Run) -> tuple[State, Tensor]:
+        if not self._has_the_usual_equations():
+            return self._plain_loop(run)
+        if not self.peephole_gates and run.mask is None and run.cell.dropout_scale is None:
+            fused = self._fused_loop(run)
+            if fused is not None:
+                return fused
+        # Outside training the loop stays plain, for export and for derivatives of every kind.
+        if not run.cell.training or _backend.is_shape_probe(run.inputs):
+            return self._plain_loop(run)
+        lstm = _lstm_training.Lstm(partial(self._plain_loop, traced=True), self._BLOCKS, self.go_backwards)
+        return _lstm_training.train(lstm, run)
+
+    def _has_the_usual_equations(self) -> bool:
+        return (
+            (type(self).step, type(self).project) == (LSTM.step, LSTM.project)
+            and (self.activation, self.recurrent_activation) == (activations.tanh, activations.sigmoid)
+            and (self.peephole_mode == "diagonal" or not self.peephole_gates)
+            and not (self.layer_norm or self.projection_dim or self.cell_clip)
+            and not (self.cell_zoneout or self.hidden_zoneout)
+        )
+
+    def _fused_loop(self, run: Run) -> tuple[State, Tensor] | None:
+        kernel, recurrent_kernel = run.cell.kernel, run.cell.recurrent_kernel
+        weights = [kernel, recurrent_kernel, run.cell.bias if self.use_bias else ops.zeros_like(kernel[0])]
+        if "input" not in self._BLOCKS:  # 1 - σ(a) = σ(-a)
+            weights = [ops.concatenate([-weight[..., : self.units], weight], axis=-1) for weight in weights]
+        if not self.go_backwards:
+            return _backend.fused_lstm(run.inputs, run.state, *weights)
+        fused = _backend.fused_lstm(ops.flip(run.inputs, axis=0), run.state, *weights)
+        return fused and (fused[0], ops.flip(fused[1], axis=0))
 
     def get_config(self) -> Config:
         return {

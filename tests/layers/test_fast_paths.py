@@ -1,0 +1,127 @@
+"""The fast paths against the plain loop, which is the definition."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+from keras_seqlab import layers
+from keras_seqlab.layers.recurrent import _lstm_training
+from tests.helpers import BACKEND, MASK, assert_close, gradients, normal, randomize, with_filler
+
+pytestmark = pytest.mark.contract
+
+CELLS = {
+    "lstm": lambda: layers.LSTM(3, return_sequences=True, return_state=True),
+    "coupled_backwards": lambda: layers.CoupledLSTM(3, return_state=True, go_backwards=True, use_bias=False),
+    "peephole_dropout": lambda: layers.PeepholeLSTM(
+        3, return_sequences=True, return_state=True, dropout=0.3, recurrent_dropout=0.3, seed=0
+    ),
+    "coupled_one_peephole_backwards": lambda: layers.CoupledLSTM(
+        3, peepholes="forget", return_sequences=True, return_state=True, go_backwards=True
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _short_chunks(monkeypatch):
+    """Five steps then make two chunks of three, with one step to fill up."""
+    monkeypatch.setattr(_lstm_training, "_CHUNK_STEPS", 3)
+
+
+def plain_twin(layer):
+    twin = type(layer).from_config(layer.get_config())
+    twin._loop = twin._plain_loop
+    twin.build((None, None, 4))
+    twin.set_weights(layer.get_weights())
+    return twin
+
+
+def score(layer, x, mask):
+    """A number that depends on every output and state, and through the initial state on `x` once more."""
+    outputs = layer(x[..., :4], initial_state=[x[:, 0, 4:7], x[:, 0, 7:]], mask=mask, training=True)
+    return sum(ops.sum(ops.sin(ops.multiply(output, normal(*output.shape)))) for output in outputs)
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["unmasked", "masked"])
+@pytest.mark.parametrize("name", CELLS)
+def test_gradients_equal_the_plain_loop(name, mask):
+    layer = CELLS[name]()
+    layer.build((None, None, 4))
+    randomize(layer)
+    x = normal(5, 5, 10)
+    x[..., :4] = x[..., :4] if mask is None else with_filler(x[..., :4], mask)
+    fast, plain = (
+        gradients(lambda x, side=side: score(side, x, mask), side, x, graph=True)
+        for side in (layer, plain_twin(layer))
+    )
+    assert_close(fast, plain)
+
+
+@pytest.mark.parametrize("name", ["lstm", "coupled_backwards"])
+def test_inference_equals_the_plain_loop(name):
+    layer = CELLS[name]()
+    layer.build((None, None, 4))
+    randomize(layer)
+    assert_close(layer(normal(5, 5, 4)), plain_twin(layer)(normal(5, 5, 4)))
+
+
+def derivative(function):
+    """The gradient of a scalar function, itself differentiable."""
+    if BACKEND == "jax":
+        import jax
+
+        return jax.grad(function)
+    if BACKEND == "torch":
+        import torch
+
+        return lambda x: torch.autograd.grad(function(x), x, create_graph=True)[0]
+    import tensorflow as tf
+
+    def taped(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = function(x)
+        return tape.gradient(value, x)
+
+    return taped
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["unmasked", "masked"])
+def test_a_gradient_penalty_equals_the_plain_loop(mask):
+    layer = CELLS["lstm"]()
+    layer.build((None, None, 4))
+    randomize(layer)
+
+    def penalty(side):
+        slope = derivative(lambda x: score(side, x, mask))
+        return gradients(lambda x: ops.sum(ops.square(slope(x))), side, normal(5, 5, 10), graph=True)
+
+    assert_close(penalty(layer), penalty(plain_twin(layer)))
+
+
+def test_a_subclass_keeps_its_own_step():
+    class Doubled(layers.LSTM):
+        def step(self, projected, state, cell):
+            output, state = super().step(projected, state, cell)
+            return 2 * output, state
+
+    x, plain, doubled = normal(2, 3, 4), layers.LSTM(3), Doubled(3)
+    wanted = 2 * plain(x)
+    doubled.build(x.shape)
+    doubled.set_weights(plain.get_weights())
+    assert_close(doubled(x, training=True), wanted)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True] if BACKEND == "tensorflow" else ["auto"])
+def test_fit_with_changing_shapes_equals_the_plain_loop(jit_compile):
+    layer = layers.PeepholeLSTM(3, return_sequences=True, learn_initial_state=True)
+    layer.build((None, None, 4))
+    randomize(layer)
+    sides = layer, plain_twin(layer)
+    for side in sides:
+        model = keras.Sequential([keras.Input((None, 4)), side])
+        model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=jit_compile)
+        for shape in ((2, 6), (3, 7)):  # the second makes TensorFlow trace with both sizes unknown
+            model.train_on_batch(normal(*shape, 4), np.ones((*shape, 3)))
+    assert_close(*(side.get_weights() for side in sides))
