@@ -61,6 +61,14 @@ class Model(keras.Model):
         """As `keras.Model.save_weights`. If it fails, an earlier file at `filepath` stays whole."""
         _write_whole(super().save_weights, filepath, overwrite, **kwargs)
 
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.load_weights`. Layers with LoRA go on learning afterwards."""
+        super().load_weights(*args, **kwargs)
+        # Keras saves merged kernels and loads both factors as zeros, where neither has a gradient.
+        for weight in self.weights:
+            if weight.name in ("lora_kernel_a", "lora_embeddings_a") and not keras.ops.any(weight):
+                weight.assign(keras.initializers.HeUniform()(weight.shape, weight.dtype))
+
 
 def _name_public_module(optimizer: Any) -> None:
     if not isinstance(optimizer, dict):

@@ -18,7 +18,7 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 _COUNTERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # stored by some releases; no weights
 # Tied weights are stored under either name, or under both.
-TIED = {
+_TIED = {
     "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
     "cls.predictions.decoder.bias": "cls.predictions.bias",
 }
@@ -51,7 +51,7 @@ class Checkpoint:
                     if (name := _canonical(key)) not in _COUNTERS:
                         self.shapes[name] = tuple(file.get_slice(key).get_shape())
                         self._places[name] = path, key
-        for copy, original in TIED.items():
+        for copy, original in _TIED.items():
             if copy in self.shapes and (self.ties_embeddings or copy.endswith("bias")):
                 self.shapes.setdefault(original, self.shapes.pop(copy))
                 self._places.setdefault(original, self._places.pop(copy))

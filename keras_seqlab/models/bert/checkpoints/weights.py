@@ -12,13 +12,13 @@ from keras_seqlab._types import Shape
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.parts import BertNormal
 
-EMBEDDING_LAYERS = (
+_EMBEDDING_LAYERS = (
     "embeddings.word_embeddings",
     "embeddings.token_type_embeddings",
     "embeddings.position_embeddings",
     "embeddings.LayerNorm",
 )
-BLOCK_LAYERS = (
+_BLOCK_LAYERS = (
     "attention.self.query",
     "attention.self.key",
     "attention.self.value",
@@ -86,10 +86,10 @@ def slots(layers: Mapping[str, keras.Layer]) -> dict[str, Slot]:
 
 
 def stack_slots(embeddings: tuple, blocks: list[tuple], pooler: keras.Layer) -> dict[str, Slot]:
-    """The weights of an encoder whose layers come in the order of `EMBEDDING_LAYERS` and `BLOCK_LAYERS`."""
-    layers = dict(zip(EMBEDDING_LAYERS, embeddings, strict=True))
+    """The weights of an encoder whose layers come in the order of the two lists of names above."""
+    layers = dict(zip(_EMBEDDING_LAYERS, embeddings, strict=True))
     for index, block in enumerate(blocks):
-        layers |= zip((f"encoder.layer.{index}.{name}" for name in BLOCK_LAYERS), block, strict=True)
+        layers |= zip((f"encoder.layer.{index}.{name}" for name in _BLOCK_LAYERS), block, strict=True)
     return slots(layers | {"pooler.dense": pooler})
 
 
