@@ -16,17 +16,20 @@ MASK = np.arange(6) < LENGTHS[:, None]
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("name", "options"),
     [
-        {},
-        {"go_backwards": True, "use_bias": False},
-        {"activation": "relu", "recurrent_activation": "hard_sigmoid"},
+        ("LSTM", {}),
+        ("LSTM", {"go_backwards": True, "use_bias": False}),
+        ("LSTM", {"activation": "relu", "recurrent_activation": "hard_sigmoid"}),
+        ("SimpleRNN", {"activation": "relu"}),
+        ("GRU", {}),
+        ("GRU", {"reset_after": False, "go_backwards": True, "recurrent_activation": "hard_sigmoid"}),
     ],
 )
-def test_lstm_equals_stock(options):
+def test_equal_to_the_stock_layer(name, options):
     stock, ours = (
-        kind(5, return_sequences=True, return_state=True, **options)
-        for kind in (keras.layers.LSTM, layers.LSTM)
+        getattr(module, name)(5, return_sequences=True, return_state=True, **options)
+        for module in (keras.layers, layers)
     )
     stock.supports_masking, stock.zero_output_for_mask = True, True
     stock.build(X.shape), ours.build(X.shape)

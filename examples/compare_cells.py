@@ -1,0 +1,125 @@
+"""Trains each recurrent cell, at about equal size, to predict the next chord of Bach's chorales.
+
+python examples/compare_cells.py jsb-chorales-quarter.json     # from github.com/czhuang/JSB-Chorales-dataset
+"""
+
+import argparse
+import bisect
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import keras
+import matplotlib.pyplot as plt
+import numpy as np
+
+import keras_seqlab as ksl
+
+CELLS = {
+    "simple": ksl.layers.SimpleRNN,
+    "clockwork": ksl.layers.ClockworkRNN,
+    "gru": ksl.layers.GRU,
+    "lstm": ksl.layers.LSTM,
+    "peephole": ksl.layers.PeepholeLSTM,
+    "coupled": ksl.layers.CoupledLSTM,
+    "depth-gated": partial(ksl.layers.DepthGatedLSTM, depth=2),
+    "grid": partial(ksl.layers.GridLSTM, depth=2, tied=True),
+}
+KEYS = range(21, 109)  # the piano, in MIDI numbers
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("pieces", type=Path, help='JSON: "train", "valid" and "test", each a list of chord lists')
+parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
+parser.add_argument("--weights", type=int, default=150_000, help="the most weights that a model may have")
+parser.add_argument("--epochs", type=int, default=120)
+parser.add_argument("--learning-rate", type=float, default=5e-3)
+parser.add_argument("--weight-noise", type=float, default=0.05)
+parser.add_argument("--weight-decay", type=float, default=0.1)
+parser.add_argument("--input-dropout", type=float, default=0.1)
+parser.add_argument("--dropout", type=float, default=0.2)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--plot", type=Path, default=Path("output/compare_cells.png"))
+args = parser.parse_args()
+
+
+def piano_roll(piece: list[list[int]]) -> np.ndarray:
+    """(time, 89): the keys that sound, then a flag for silence, which `Masking` must not take for padding."""
+    if strays := {note for chord in piece for note in chord if note not in KEYS}:
+        parser.error(f"{args.pieces} holds the notes {strays}. A note is a MIDI number from 21 to 108.")
+    return np.array([[*(key in chord for key in KEYS), not chord] for chord in piece], "float32")
+
+
+def batches(rolls: list[np.ndarray], **options: int) -> ksl.data.BucketedDataset:
+    return ksl.data.BucketedDataset([r[:-1] for r in rolls], [r[1:, :-1] for r in rolls], **options)
+
+
+def nats(keys: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Each step's negative log-likelihood, summed over the keys."""
+    return keras.ops.sum(keras.ops.binary_crossentropy(keys, logits, from_logits=True), axis=-1)
+
+
+def build(cell: Callable, units: int) -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((None, len(KEYS) + 1)),
+            keras.layers.Masking(),
+            keras.layers.Dropout(args.input_dropout),
+            ksl.layers.WeightNoise(cell(units, return_sequences=True), stddev=args.weight_noise),
+            keras.layers.Dropout(args.dropout),
+            keras.layers.Dense(len(KEYS)),
+        ]
+    )
+
+
+def widest(cell: Callable) -> int:
+    """The largest multiple of 4 units that stays within the number of weights."""
+
+    def size(units: int) -> int:
+        with keras.StatelessScope(initialize_variables=False):
+            return build(cell, units).count_params()
+
+    return 4 * max(1, bisect.bisect(range(4, 2 * int(args.weights**0.5), 4), args.weights, key=size))
+
+
+try:
+    pieces = json.loads(args.pieces.read_bytes())
+    rolls = {part: [piano_roll(p) for p in pieces[part] if len(p) > 1] for part in ("train", "valid", "test")}
+except (OSError, ValueError, KeyError, TypeError) as error:
+    parser.error(f'{args.pieces} must be JSON with "train", "valid" and "test" lists of pieces: {error!r}')
+valid, test = (batches(rolls[part], batch_size=19, lengths=2, shuffle=False) for part in ("valid", "test"))
+# Starting from how often each key sounds saves the first epochs.
+frequencies = np.clip(np.concatenate(rolls["train"])[:, :-1].mean(axis=0), 1e-4, 1 - 1e-4)
+
+figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
+print("| Cell | Units | Weights | Best epoch | Valid | Test | CPU seconds |\n|---|" + "---:|" * 6)
+for name in args.cells:
+    units = widest(CELLS[name])
+    started = time.process_time()
+    keras.utils.set_random_seed(args.seed)
+    train = batches(rolls["train"], batch_size=8, seed=args.seed)
+    model = build(CELLS[name], units)
+    model.layers[-1].bias.assign(np.log(frequencies / (1 - frequencies)))
+    rate = keras.optimizers.schedules.CosineDecay(args.learning_rate, args.epochs * len(train))
+    optimizer = keras.optimizers.AdamW(rate, weight_decay=args.weight_decay, global_clipnorm=1.0)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    # The reported loss weighs all batches alike, and the metric all steps.
+    model.compile(optimizer, nats, metrics=[nats])
+    stop = keras.callbacks.EarlyStopping("val_nats", mode="min", patience=15, restore_best_weights=True)
+    history = model.fit(train, validation_data=valid, epochs=args.epochs, callbacks=[stop], verbose=0).history
+
+    curve, score = history["val_nats"], model.evaluate(test, return_dict=True, verbose=0)["nats"]
+    print(
+        f"| {name} | {units} | {model.count_params():,} | {stop.best_epoch + 1} | {min(curve):.3f} "
+        f"| {score:.3f} | {time.process_time() - started:.0f} |",
+        flush=True,
+    )
+    axes.plot(range(1, len(curve) + 1), curve, label=f"{name}: {min(curve):.2f}")
+
+axes.set(title="Validation loss", xlabel="epoch", ylabel="nats a step")
+axes.set_ylim(top=min(axes.get_ylim()[1], axes.dataLim.ymin + 1.5), bottom=axes.dataLim.ymin - 0.05)
+axes.legend()
+args.plot.parent.mkdir(parents=True, exist_ok=True)
+figure.savefig(args.plot, dpi=120)
+print(f"\nThe learning curves are in {args.plot}")
