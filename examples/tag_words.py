@@ -16,21 +16,24 @@ SPELLING = 12  # characters kept of each word, with a mark at either end
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 for split in ("train", "dev", "test"):
     parser.add_argument(split, type=Path, help="a *.conllu file, or a word and its tag on each line")
-parser.add_argument("--epochs", type=int, default=12)
+parser.add_argument("--epochs", type=int, default=14)
 parser.add_argument("--no-characters", action="store_true", help="read whole words alone")
 parser.add_argument("--no-crf", action="store_true", help="give each word a softmax of its own")
+parser.add_argument("--tags", nargs="+", help="all the tags, if the training file lacks some")
 parser.add_argument("--encoding", default="utf-8", help="of the three files")
 parser.add_argument("--output", type=Path, help="write the test file here, with the predicted tags")
 args = parser.parse_args()
 keras.utils.set_random_seed(0)
 
-train, dev, test = (
-    (ksl.data.read_conllu if path.suffix.lower() == ".conllu" else ksl.data.read_conll)(
-        path, encoding=args.encoding
-    )
-    for path in (args.train, args.dev, args.test)
-)
-tags = sorted({*train.tag_names, *dev.tag_names})
+
+def read(path: Path, known: list[str] | None) -> ksl.data.TaggedText:
+    reader = ksl.data.read_conllu if path.suffix.lower() == ".conllu" else ksl.data.read_conll
+    return reader(path, tags=known, encoding=args.encoding)
+
+
+train = read(args.train, args.tags)
+tags = args.tags or train.tag_names
+dev, test = read(args.dev, tags), read(args.test, tags)
 vocabulary = ksl.data.Vocabulary(train.words, lowercase=not args.no_characters)
 
 
@@ -40,11 +43,11 @@ def encode(text: ksl.data.TaggedText) -> dict[str, list]:
 
 
 def hide_rare_words(x: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
-    return x | {"words": vocabulary.hide_rare(x["words"], rng)}
+    return x | {"words": vocabulary.hide_rare(x["words"], rng, strength=1.5)}
 
 
 train_data = ksl.data.BucketedDataset(
-    encode(train), train.tags, labels=tags, lengths=6, augment=hide_rare_words
+    encode(train), train.tags, labels=tags, lengths=5, augment=hide_rare_words
 )
 dev_data = ksl.data.BucketedDataset(encode(dev), dev.tags, labels=tags, lengths=2)
 
@@ -54,16 +57,19 @@ if not args.no_characters:
     inputs["characters"] = keras.Input((None, SPELLING), dtype="int32", name="characters")
     spelling = keras.layers.Embedding(vocabulary.num_characters, 24, "random_normal")(inputs["characters"])
     spelling = keras.ops.max(keras.layers.Conv2D(128, (1, 4))(spelling), axis=2)
+    spelling = keras.layers.Dense(128, "tanh")(spelling)
     x = keras.layers.Concatenate()([x, spelling])
-x = keras.layers.Dropout(0.4)(x)
-x = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(128, return_sequences=True))(x, mask=inputs["words"] > 0)
-x = keras.layers.Dropout(0.4)(x)
+for _ in range(2):
+    x = keras.layers.Dropout(0.3)(x)
+    x = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(100, return_sequences=True))(x, mask=inputs["words"] > 0)
+x = keras.layers.Dropout(0.3)(x)
 x = keras.layers.Dense(len(tags))(x)
 model = keras.Model(inputs, x if args.no_crf else ksl.layers.CRF(len(tags))(x))
 
 rate = keras.optimizers.schedules.CosineDecay(4e-3, args.epochs * len(train_data))
 model.compile(
-    keras.optimizers.Adam(rate), ksl.losses.TokenCrossentropy() if args.no_crf else ksl.losses.CRF()
+    keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99),
+    ksl.losses.TokenCrossentropy() if args.no_crf else ksl.losses.CRF(),
 )
 scores = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.label_accuracy])
 keep_best = keras.callbacks.EarlyStopping(

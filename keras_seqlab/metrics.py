@@ -10,22 +10,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_seqlab import _tags
-from keras_seqlab._config import register
-from keras_seqlab._types import Tensor
-from keras_seqlab.losses._sequence import real_steps
-from keras_seqlab.losses.ctc import frames_needed
+from keras_seqlab.decoding._rows import Rows
 
 __all__ = [
     "EntityScores",
-    "ImpossibleRows",
     "entities",
     "entity_f1",
     "entity_scores",
+    "impossible_rows",
     "label_accuracy",
     "label_error_rate",
     "sequence_accuracy",
@@ -172,30 +168,27 @@ def entity_f1(references: Sequences, predictions: Sequences) -> float:
     return entity_scores(references, predictions).f1
 
 
-@register
-class ImpossibleRows(keras.metrics.Metric):
-    """Counts the rows with too few frames for their labels, from which `ksl.losses.CTC` learns nothing.
+def impossible_rows(references: Sequences, logits: Any, mask: Any = None) -> list[int]:
+    """The rows with too few frames for their labels, from which `ksl.losses.CTC` learns nothing.
 
-    Unlike the functions beside it, it goes into `compile(metrics=[...])`. Rows of weight 0 are not counted.
+    A row needs a frame for each label, and one more between equal neighbours.
+
+    Args:
+        references: Each row's labels: names, or ids, among which 0 is padding.
+        logits: (batch, frames, classes), or a list of unpadded rows, as `BucketedDataset.predict` returns.
+        mask: (batch, frames), true at real frames. By default, the mask that comes with a tensor.
 
     Example:
-        >>> int(ksl.metrics.ImpossibleRows()(np.array([[1, 1], [1, 2]]), np.zeros((2, 2, 3))))
-        1
+        >>> ksl.metrics.impossible_rows([[1, 2], [1, 1]], np.zeros((2, 2, 3)))
+        [1]
     """
-
-    def __init__(self, *, name: str = "impossible_rows", **kwargs: Any) -> None:
-        super().__init__(name=name, **kwargs)
-        self.total = self.add_variable(shape=(), initializer="zeros", name="total")
-
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> None:
-        frames = ops.sum(ops.cast(real_steps(ops.convert_to_tensor(y_pred)), "int32"), axis=1)
-        impossible = frames < frames_needed(y_true)
-        if sample_weight is not None:
-            impossible = ops.logical_and(impossible, ops.not_equal(ops.ravel(sample_weight), 0))
-        self.total.assign_add(ops.sum(ops.cast(impossible, self.total.dtype)))
-
-    def result(self) -> Tensor:
-        return ops.copy(self.total)
+    # This is no `keras.metrics.Metric`, since on JAX `fit` hands those the logits without their mask.
+    rows = [[label for label in row if label != 0] for row in _rows("references", references)]
+    frames = [len(row) for row in Rows("logits", logits, mask, ("classes",))]
+    if len(rows) != len(frames):
+        raise ValueError(f"There are {len(rows)} references for {len(frames)} rows of logits. Give one each.")
+    needed = [len(row) + sum(map(operator.eq, row, row[1:])) for row in rows]
+    return np.flatnonzero(np.less(frames, needed)).tolist()
 
 
 def _pairs(

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_seqlab import decoding, losses
 from keras_seqlab.data.batching import BucketedDataset
-from keras_seqlab.metrics import EntityScores, entity_f1, entity_scores
+from keras_seqlab.metrics import EntityScores, entity_f1, entity_scores, impossible_rows
 
 Decoder = Callable[[list], Sequence]
 Metric = Callable[[list, list], float | EntityScores]
@@ -19,7 +19,8 @@ class LabellingMetrics(keras.callbacks.Callback):
 
     List it before the callbacks that read them, such as `EarlyStopping("val_entity_f1", mode="max")`.
     `ksl.metrics.entity_scores` writes `val_entity_precision`, `val_entity_recall` and `val_entity_f1`, and
-    the three again for each type, as in `val_entity_f1_person`.
+    the three again for each type, as in `val_entity_f1_person`. Under our CTC loss it also writes
+    `val_impossible_rows`, the number of rows with too few frames for their labels.
 
     Args:
         data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays. Steps that the model's
@@ -74,29 +75,28 @@ class LabellingMetrics(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is None:
             return
-        references, predictions = self._label()
-        for name, metric in self._metrics.items():
-            result = metric(references, predictions)
-            found = _entity_logs(result) if isinstance(result, EntityScores) else {name: float(result)}
-            logs.update({self._prefix + key: value for key, value in found.items()})
-
-    def _label(self) -> tuple[list, list]:
-        """The references and the predictions, at the steps that count."""
         outputs, masks = self._data._predict(self.model)
         if any(isinstance(loss, losses.CTC) for loss in keras.tree.flatten(self.model.loss)):
             references = [row[row != 0] for row in self._targets]
             predictions = (self._decode or decoding.ctc_greedy)(outputs)
+            logs[f"{self._prefix}impossible_rows"] = len(impossible_rows(references, outputs))
         else:
-            references = list(map(_at_real_steps, self._targets, masks))
-            default: Decoder = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
-            predictions = (self._decode or default)(outputs)
-            if (weights := self._data._sequences("sample_weight")) is not None:
-                counted = [row != 0 for row in map(_at_real_steps, weights, masks)]
-                references, predictions = (
-                    [np.asarray(row)[kept] for row, kept in zip(rows, counted, strict=True)]
-                    for rows in (references, predictions)
-                )
-        return self._data._named(row.astype(int) for row in references), self._data._named(predictions)
+            references, predictions = self._tags(outputs, masks)
+        named = self._data._named(row.astype(int) for row in references), self._data._named(predictions)
+        for name, metric in self._metrics.items():
+            result = metric(*named)
+            found = _entity_logs(result) if isinstance(result, EntityScores) else {name: float(result)}
+            logs.update({self._prefix + key: value for key, value in found.items()})
+
+    def _tags(self, outputs: list, masks: list) -> tuple[list, Sequence]:
+        """The true and the predicted tags, at the steps that count."""
+        references = list(map(_at_real_steps, self._targets, masks))
+        default: Decoder = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
+        predictions = (self._decode or default)(outputs)
+        if (weights := self._data._sequences("sample_weight")) is None:
+            return references, predictions
+        counted = [row != 0 for row in map(_at_real_steps, weights, masks)]
+        return list(map(np.compress, counted, references)), list(map(np.compress, counted, predictions))
 
 
 def _at_real_steps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -11,7 +11,8 @@ from keras_seqlab.data import _checks
 
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _METADATA = re.compile(r"# [\w.:-]+( \w+)? = [^\t]*")  # "# id = 7": any other "#" may be a word
-_HEADER = re.compile(r"(.+ )?(word|token|form)s? (.+ )?(tag|label|pos|upos|ner)s?", re.IGNORECASE)
+_WORD_TITLES = {"word", "words", "token", "tokens", "form"}
+_TAG_TITLES = {"tag", "tags", "label", "labels", "pos", "upos", "ner", "ner_tag", "ner_tags"}
 
 _Row = tuple[int, list[str]]  # a line's number, from 1, and its columns
 
@@ -83,8 +84,8 @@ def read_conll(
 ) -> TaggedText:
     """Reads a word a line, in columns between tabs or spaces, with a blank line after each sentence.
 
-    Lines such as `# id = 7` above a sentence are skipped, as is a header such as `word tag`. Any other `#`
-    is a word.
+    Lines such as `# id = 7` above a sentence are skipped. Any other `#` is a word, and so is a quote.
+    A header such as `word tag` says where the two columns are, and any title above it is skipped.
 
     Args:
         path: The file.
@@ -110,8 +111,11 @@ def read_conll(
         elif sentences[-1] or not _METADATA.fullmatch(line):
             sentences[-1].append((number, columns))
     sentences = [*filter(None, sentences)]
-    if sentences and _HEADER.fullmatch(" ".join(sentences[0][0][1])):
-        sentences = [*filter(None, [sentences[0][1:], *sentences[1:]])]
+    if header := _header(path, [row for sentence in sentences for row in sentence]):
+        below = ([row for row in sentence if row[0] > header[0]] for sentence in sentences)
+        sentences = [*filter(None, below)]
+        if (word_column, tag_column) == (0, -1):
+            word_column, tag_column = header[1:]
     if rows := [row for sentence in sentences for row in sentence]:
         if len(rows[0][1]) == 10 and rows[0][1][0] in ("1", "1-2") and (word_column, tag_column) == (0, -1):
             raise ValueError(f"'{path}' is CoNLL-U, whose first column is no word. Use `read_conllu`.")
@@ -141,7 +145,7 @@ def read_conllu(
 
     Example:
         >>> import pathlib
-        >>> _ = pathlib.Path("a.conllu").write_text("# text = Go\\n1\\tGo\\tgo\\tVERB\\tVB\\t_\\t0\\troot\\t_\\t_\\n")
+        >>> _ = pathlib.Path("a.conllu").write_text("1\\tGo\\tgo\\tVERB\\tVB\\t_\\t0\\troot\\t_\\t_\\n")
         >>> ksl.data.read_conllu("a.conllu", column="xpos").tags
         [['VB']]
     """
@@ -151,6 +155,22 @@ def read_conllu(
     sentences = [*filter(None, _conllu_sentences(path, lines))]
     place = _CONLLU_COLUMNS.index(column)
     return TaggedText(*_words_and_tags(path, sentences, 1, place, tags), lines, sentences, place)
+
+
+def _header(path: PathLike, rows: list[_Row]) -> tuple[int, int, int] | None:
+    """The line near the top that names the columns, if there is one, and its columns of words and of tags."""
+    for number, columns in rows[:5]:
+        titles = [title.strip('"').lower() for title in columns]
+        words = [place for place, title in enumerate(titles) if title in _WORD_TITLES]
+        tags = [place for place, title in enumerate(titles) if title in _TAG_TITLES]
+        if words and tags and len(columns) == len(rows[-1][1]):
+            if columns[words[0]].startswith('"'):
+                raise ValueError(
+                    f"'{path}', line {number}: the columns stand in quotes, which would count as part of "
+                    "each word. Save the file without quoting."
+                )
+            return number, words[0], tags[-1]
+    return None
 
 
 def _conllu_sentences(path: PathLike, lines: list[str]) -> Iterator[list[_Row]]:

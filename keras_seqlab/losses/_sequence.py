@@ -21,7 +21,7 @@ def is_log_zero(log_values: Tensor) -> Tensor:
     return log_values < LOG_ZERO / 2
 
 
-def real_steps(outputs: Tensor) -> Tensor:
+def _real_steps(outputs: Tensor) -> Tensor:
     """The mask that comes with a model's `outputs`, or all true: (batch, time)."""
     mask = _masks.resolve(outputs, _masks.attached_to(outputs))
     return ops.ones(ops.shape(outputs)[:2], "bool") if mask is None else mask
@@ -50,7 +50,7 @@ class SequenceLoss(keras.losses.Loss):
                     f"{type(self).__name__} scores whole rows, so it takes one sample weight a row. Received "
                     f"shape {tuple(sample_weight.shape)}. Mark padding by a mask on the model's output."
                 )
-        mask = real_steps(outputs)
+        mask = _real_steps(outputs)
         outputs = _masks.zero_padding(ops.cast(outputs, self.dtype), mask)
         return super().__call__(labels, self._row_losses(labels, outputs, mask), sample_weight)
 

@@ -19,7 +19,7 @@ class CTC(SequenceLoss):
     in compiled code.
 
     A row needs a frame for each label, and one more between equal neighbours. With fewer it has no
-    alignment, and its loss and gradient are 0. `ksl.metrics.ImpossibleRows` counts such rows.
+    alignment, and its loss and gradient are 0. `ksl.metrics.impossible_rows` finds such rows.
 
     Rows are averaged, and not divided by their lengths. Sample weights are one a row.
 
@@ -48,23 +48,12 @@ class CTC(SequenceLoss):
         return _checks.nan_where(ops.any(outside, axis=1), losses)
 
 
-def frames_needed(labels: Tensor) -> Tensor:
-    """The fewest frames that each row of labels can be aligned to: (batch,)."""
-    labels = _packed(ops.cast(labels, "int32"))
-    is_label = ops.cast(ops.not_equal(labels, 0), "int32")
-    return ops.sum(is_label * (1 + ops.cast(_repeats(labels), "int32")), axis=1)
-
-
 def _packed(labels: Tensor) -> Tensor:
     """The labels moved to the left of their padding, with at least one 0 after them."""
     labels = ops.pad(labels, ((0, 0), (0, 1)))
     width = ops.shape(labels)[1]
     places = ops.arange(width, dtype="int32") + width * ops.cast(ops.equal(labels, 0), "int32")
     return ops.take_along_axis(labels, ops.argsort(places, axis=1), axis=1)
-
-
-def _repeats(labels: Tensor) -> Tensor:
-    return ops.equal(labels, ops.pad(labels, ((0, 0), (1, 0)))[:, :-1])
 
 
 def _log_add(first: Tensor, second: Tensor) -> Tensor:
@@ -80,7 +69,8 @@ def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     `on_label[u]` sums the alignments so far that end on label `u`, and `on_blank[u]` those that end on the
     blank before it. Each step takes their maximum out, so that long rows stay precise.
     """
-    is_label, repeats = ops.not_equal(labels, 0), _repeats(labels)
+    is_label = ops.not_equal(labels, 0)
+    repeats = ops.equal(labels, ops.pad(labels, ((0, 0), (1, 0)))[:, :-1])
     # One gather for all frames: one a frame would have a full-size gradient each time.
     emitted = ops.take_along_axis(log_probabilities, labels[:, None], axis=2)
     emitted = ops.where(is_label[:, None], emitted, ops.cast(LOG_ZERO, emitted.dtype))

@@ -63,9 +63,10 @@ def test_steps_of_weight_zero_are_not_scored():
     ("decode", "wanted"), [(None, 1 / 4), (ksl.decoding.ctc_beam_search, 1 / 4), (lambda rows: [[]] * 2, 1)]
 )
 def test_a_ctc_model_is_decoded_as_one(decode, wanted):
-    x, y = np.array([[2, 2, 1, 2], [3, 3, 0, 0]]), np.array([[1, 1, 0], [2, 1, 0]])
+    x, y = np.array([[2, 2, 1, 2], [3, 3, 0, 0]]), np.array([[1, 1, 0], [2, 2, 0]])
     scores = LabellingMetrics((x, y), [ksl.metrics.label_error_rate], decode=decode)
-    assert logs_of(scores, fixed_model(ksl.losses.CTC())) == {"val_label_error_rate": wanted}
+    logs = logs_of(scores, fixed_model(ksl.losses.CTC()))
+    assert logs == {"val_label_error_rate": wanted, "val_impossible_rows": 1}
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from keras_seqlab.data import read_conll, read_conllu
@@ -33,6 +35,8 @@ COLUMNS_AS_SAVED = AS_SAVED | {
     "DOCSTART": lambda text: "-DOCSTART- -X- -X- O\n\n" + text.replace("\n\n", "\n-DOCSTART-\n"),
     "metadata": lambda text: "# id = 1\n" + text.replace("\n\n", "\n\n# text = a b\n"),
     "header": lambda text: "Word\tTag\n" + text,
+    "title and header": lambda text: "Tagged by Jo\t2021\n\nToken\tLabel\n" + text,
+    "named columns": lambda text: "tag\tnote\tword\n" + re.sub(r"(.+)\t(.+)", r"\2\t-\t\1", text),
     "more columns": lambda text: text.replace("\t", "\tNN\t"),
 }
 
@@ -79,6 +83,7 @@ def test_other_columns_separators_and_encodings(saved):
         (read_conll, COLUMNS, {"tags": ["O", "B-person"]}, "line 7: unknown tag 'B-place'"),
         (read_conll, "a,O\nb,O\n", {}, "line 1: .* Separate columns by tabs or spaces"),
         (read_conll, COLUMNS, {"tag_column": 2}, "line 1: .*tag_column=2"),
+        (read_conll, '"word"\t"tag"\n"a"\t"O"\n', {}, "line 1: the columns stand in quotes"),
         (read_conll, CONLLU, {}, "is CoNLL-U"),
         (read_conll, " \n", {}, "holds no words"),
         (read_conllu, CONLLU.replace("\tnot", ""), {}, "line 4: expected 10 columns but found 9"),

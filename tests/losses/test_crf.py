@@ -173,7 +173,7 @@ def test_bad_tags_are_named(tags, message):
 
 
 def test_bad_shapes_and_rules_are_named():
-    with pytest.raises(ValueError, match="End the model with `ksl.layers.CRF`"):
+    with pytest.raises(ValueError, match=r"End the model with `ksl\.layers\.CRF`"):
         ksl.losses.CRF()(TAGS, SCORES)
     with pytest.raises(ValueError, match=r"Put `keras.layers.Dense\(4\)` before it"):
         ksl.layers.CRF(4)(SCORES)

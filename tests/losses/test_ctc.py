@@ -61,6 +61,7 @@ def test_values_equal_enumeration_and_impossible_rows_cost_nothing():
         for logits, labels, real in zip(LOGITS, LABELS, MASK, strict=True)
     ]
     assert wanted[4] == wanted[5] == 0
+    assert ksl.metrics.impossible_rows(LABELS, masked(LOGITS, MASK)) == [4, 5]
     assert_close(ksl.losses.CTC(reduction=None)(LABELS, masked(LOGITS, MASK)), np.array(wanted))
 
 
@@ -92,14 +93,12 @@ def test_fit_equals_pytorch(jit_compile):
     model.compile(
         keras.optimizers.SGD(1.0),
         ksl.losses.CTC(),
-        metrics=[ksl.metrics.ImpossibleRows()],
         jit_compile=jit_compile,
     )
     assert model.jit_compile == jit_compile
 
     logs = model.fit([with_filler(LOGITS, MASK, 9), MASK], LABELS, shuffle=False, verbose=0).history
     assert_close(logs["loss"], [losses.mean()])
-    assert logs["impossible_rows"] == [2]
     gradient /= len(LABELS)
     wanted = [kernel - np.einsum("bti,btj->ij", LOGITS, gradient), bias - gradient.sum(axis=(0, 1))]
     assert_close(model.get_weights(), wanted)
@@ -118,7 +117,6 @@ def test_sample_weights_weigh_rows():
     assert_close(
         ksl.losses.CTC()(LABELS, logits, weights), (pytorch(LOGITS, LABELS, MASK)[0] * weights).mean()
     )
-    assert int(ksl.metrics.ImpossibleRows()(LABELS, logits, weights)) == 1
 
 
 def test_half_precision_logits_are_scored_in_float32():
@@ -129,15 +127,16 @@ def test_half_precision_logits_are_scored_in_float32():
 
 def test_a_compiled_model_reloads(tmp_path):
     model = keras.Sequential([keras.Input((None, 4)), keras.layers.Masking(), keras.layers.Dense(4)])
-    model.compile("sgd", ksl.losses.CTC(reduction="sum"), metrics=[ksl.metrics.ImpossibleRows()])
+    model.compile(
+        "sgd",
+        ksl.losses.CTC(reduction="sum"),
+    )
     model.save(tmp_path / "model.keras")
     kernel, bias = model.get_weights()
     found = keras.saving.load_model(tmp_path / "model.keras").test_on_batch(
         with_filler(LOGITS, MASK, 0), LABELS
     )
-    assert_close(
-        [float(value) for value in found], [pytorch(LOGITS @ kernel + bias, LABELS, MASK)[0].sum(), 2]
-    )
+    assert_close(found, pytorch(LOGITS @ kernel + bias, LABELS, MASK)[0].sum())
 
 
 @pytest.mark.parametrize(
