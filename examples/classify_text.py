@@ -30,6 +30,7 @@ parser.add_argument("--learning-rate", type=float, default=2e-4, help="the peak;
 parser.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
 parser.add_argument("--output", type=Path, default=Path("output/classifier"))
 args = parser.parse_args()
+sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
 
 
 def read_table(path: Path) -> tuple[list[str], list[str]]:
@@ -46,12 +47,19 @@ def read_table(path: Path) -> tuple[list[str], list[str]]:
             break
     else:
         sys.exit(f"{path} has no header with the columns {wanted}. Set --text-column and --label-column.")
-    reader = csv.reader(lines[top + 1 :], delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines[top + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        rows = [(top + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        sys.exit(
+            f"{path}, line {top + 1 + reader.line_num}: {error}. Quote whole cells, and double inner quotes."
+        )
     texts, labels = [], []
-    for row in ([cell.strip() for cell in row] for row in reader if "".join(row).strip()):
+    for line, row in rows:
+        if not any(row):
+            continue
         text, label = ("".join(row[header.index(name) :][:1]) for name in wanted)
         if not text or not label or any(row[len(header) :]):
-            line = top + 1 + reader.line_num
             sys.exit(f"{path}, line {line}: expected a text and a label under {header}, but found {row}.")
         if [text.casefold(), label.casefold()] != wanted:  # joined files repeat the header
             texts.append(text)

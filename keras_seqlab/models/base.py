@@ -13,12 +13,11 @@ from keras_seqlab._types import Config
 class Model(keras.Model):
     """A model that is built on construction, compiles to its own defaults, and saves atomically."""
 
-    trainable: bool
-
     def build(self, input_shape: Any = None) -> None:
         """Makes nothing: `__init__` has made every weight, and calls this last."""
-        if not self.trainable:
-            self.trainable = False  # Keras does not pass the constructor's argument on to later layers
+        if not self.trainable:  # Keras does not pass the constructor's argument on to later layers
+            for layer in self.layers:
+                layer.trainable = False
 
     def _compile_defaults(self) -> Config:
         """New objects for the arguments of `compile` that the user leaves out."""
@@ -66,7 +65,7 @@ class Model(keras.Model):
         super().load_weights(*args, **kwargs)
         # Keras saves merged kernels and loads both factors as zeros, where neither has a gradient.
         for weight in self.weights:
-            if weight.name in ("lora_kernel_a", "lora_embeddings_a") and not keras.ops.any(weight):
+            if weight.name in ("lora_kernel_a", "lora_embeddings_a") and not keras.ops.any(weight.value):
                 weight.assign(keras.initializers.HeUniform()(weight.shape, weight.dtype))
 
 

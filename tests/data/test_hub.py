@@ -10,9 +10,11 @@ import pytest
 
 from keras_seqlab._hub import find_file
 from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab.models import BertEncoder
 
 VOCABULARY = b"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
 REVISIONS = {"main": VOCABULARY + b"new\n", "v1": VOCABULARY + b"old\n"}
+MODEL_FILES = {}  # by revision and name
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -22,13 +24,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
         _, owner, model, _, revision, filename = self.path.split("/")
         content = REVISIONS.get(revision, b"")
         digest = hashlib.sha1(content).hexdigest()
-        if model != "bert":
+        if (revision, filename) in MODEL_FILES and model == "bert":
+            status, code, content = 200, "", MODEL_FILES[revision, filename]
+        elif model != "bert":
             status, code = (403, "GatedRepo") if model == "gated" else (401, "RepoNotFound")
         elif not content:
             status, code = 404, "RevisionNotFound"
         else:
             status, code = (200, "") if filename == "vocab.txt" else (404, "EntryNotFound")
-        headers = {"X-Error-Code": code, "X-Repo-Commit": digest, "ETag": digest}
+        headers = {"X-Error-Code": code, "X-Repo-Commit": digest, "ETag": hashlib.sha1(content).hexdigest()}
         if owner == "mirror" and status != 200:
             status, headers = 403 if status == 401 else status, {}
         body = content if status == 200 else b""
@@ -66,6 +70,24 @@ def test_revisions_download_and_then_load_offline(name, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
         assert WordPieceTokenizer.from_pretrained(name).vocabulary[-1] == "new"
         assert WordPieceTokenizer.from_pretrained(name, revision="v1").vocabulary[-1] == "old"
+
+
+def test_a_model_loads_at_its_revision_and_a_pickle_is_never_fetched(tmp_path, monkeypatch):
+    encoder = BertEncoder(23, 1, 2, 8, 12, max_sequence_length=16)
+    encoder.save_pretrained(tmp_path / "bert")
+    for path in (tmp_path / "bert").iterdir():
+        monkeypatch.setitem(MODEL_FILES, ("v1", path.name), path.read_bytes())
+    monkeypatch.setitem(MODEL_FILES, ("main", "config.json"), MODEL_FILES["v1", "config.json"])
+    monkeypatch.setitem(MODEL_FILES, ("main", "pytorch_model.bin"), b"a pickle")
+    with pytest.raises(FileNotFoundError, match="pickle"):
+        BertEncoder.from_pretrained("hub/bert")
+    assert not list((tmp_path / "cache").rglob("*.bin"))
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        loaded = BertEncoder.from_pretrained("hub/bert", revision="v1")
+        assert [w.tolist() for w in loaded.get_weights()] == [w.tolist() for w in encoder.get_weights()]
+    with pytest.raises(ConnectionError, match="out of reach"):
+        BertEncoder.from_pretrained("hub/other")
 
 
 def test_offline_a_file_never_fetched_differs_from_one_known_to_be_missing(monkeypatch):

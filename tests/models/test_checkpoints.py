@@ -54,7 +54,7 @@ def assert_same_weights(model, other):
 
 
 def test_the_checkpoints_own_sizes_activation_and_epsilon(tmp_path):
-    options = {"hidden_act": "gelu_new", "layer_norm_eps": 0.1, "num_hidden_layers": 2, "type_vocab_size": 3}
+    options = {"hidden_act": "gelu_new", "layer_norm_eps": 0.1, "num_hidden_layers": 2, "type_vocab_size": 8}
     peer = make_peer("BertForPreTraining", attention_probs_dropout_prob=0.2, **options)
     model = convert(peer, BertPretrainer, tmp_path / "theirs")
     assert (model.loading_report.fresh, model.loading_report.unused) == ((), ())

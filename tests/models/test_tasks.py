@@ -7,7 +7,7 @@ import torch
 
 import keras_seqlab as ksl
 from keras_seqlab.models import BertClassifier, BertEncoder, BertPretrainer, BertSpanExtractor, BertTagger
-from tests.helpers import assert_close
+from tests.helpers import assert_close, randomize
 from tests.models.peers import (
     PAIRS,
     POSITIONS,
@@ -174,9 +174,7 @@ def test_the_span_loss_equals_transformers_and_ignores_padding(tmp_path):
     )
     model.compile()
     model = through_a_file(model, tmp_path)
-    logs = model.train_on_batch(
-        TOKENIZER(questions, passages, sequence_length=POSITIONS), y, return_dict=True
-    )
+    logs = model.test_on_batch(TOKENIZER(questions, passages, sequence_length=POSITIONS), y, return_dict=True)
     assert_close(logs["loss"], expected.loss.item())
     assert_close(logs["start_accuracy"], np.mean(expected.start_logits.argmax(1).numpy()[:2] == [5, 0]))
 
@@ -251,3 +249,19 @@ LONG, T = "a " * 15, TOKENIZER
 def test_bad_input_is_named(models, name, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(models[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["mixed_float16", "mixed_bfloat16"])
+def test_padding_stays_out_of_the_losses_under_mixed_precision(tmp_path, dtype):
+    make_peer("BertModel").save_pretrained(tmp_path)
+    examples = {BertTagger: (SENTENCES, TRUE_TAGS), BertSpanExtractor: (TEXTS, PAIRS, [(0, 3), None, (0, 4)])}
+    for kind, given in examples.items():
+        options = {"labels": TAGS.values()} if kind is BertTagger else {}
+        model = load_quietly(kind, tmp_path, dtype=dtype, **options)
+        randomize(model)
+        model.compile(ksl.optimizers.BertAdam(0.0))
+        short, padded = (model.make_dataset(*given, TOKENIZER, lengths=[n])[0] for n in (13, POSITIONS))
+        expected = model.test_on_batch(*short)
+        model.reset_metrics()
+        assert_close(np.array(model.train_on_batch(*padded)), np.array(expected), tolerance=0.02)

@@ -93,6 +93,8 @@ class EncoderBase(Pretrained):
             raise ValueError("This encoder has LoRA already. Save and load it to merge that, and start anew.")
         self.trainable = True  # a frozen layer would hide its new weights from training
         for slot in slots.values():
+            slot.layer.trainable = True
+        for slot in slots.values():
             slot.variable.trainable = False
         for index in range(self.num_layers):
             for name in names:

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_seqlab import _masks, metrics
 from keras_seqlab._config import register
-from keras_seqlab._types import Config, Tensor
+from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.data import BucketedDataset, Pieces, WordPieceTokenizer
 from keras_seqlab.data._checks import brief
 from keras_seqlab.losses import TokenCrossentropy
@@ -89,6 +89,11 @@ class BertTagger(LabelledTask):
         if real is None or words is None:
             return real if words is None else words
         return ops.logical_and(real, words)
+
+    def compute_metrics(self, x: Nested, y: Tensor, y_pred: Tensor, sample_weight: Nested = None) -> Config:
+        # In a training step on JAX, the logits come here without their mask.
+        logits = _masks.attach(ops.copy(ops.cast(y_pred, "float32")), self.compute_mask(x, None))
+        return super().compute_metrics(x, y, logits, sample_weight)
 
     def make_dataset(
         self,

@@ -128,8 +128,8 @@ def load(wanted: Mapping[str, Slot], checkpoint: Checkpoint, skip: Collection[st
         if checkpoint.shapes[name] != slot.shape:
             raise ValueError(
                 f"'{checkpoint.source}' stores {checkpoint.stored_name(name)} in the shape "
-                f"{checkpoint.shapes[name]}, but its config.json calls for {slot.shape}. The two files come "
-                "from different models: download or save them again."
+                f"{checkpoint.shapes[name]}, but the model needs {slot.shape}. Unless you overruled a size, "
+                "config.json and the weights come from different models: download or save them again."
             )
     for name, slot in wanted.items():
         if name in taken:

@@ -1,0 +1,101 @@
+"""Answers questions with spans of a passage, after fine-tuning on a file in SQuAD's format if you give one.
+
+python examples/answer_questions.py --train train.json --test dev.json
+python examples/answer_questions.py --model output/answers --passage report.txt --ask "Who signed it?"
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_seqlab as ksl
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("--train", type=Path, help="questions to fine-tune on")
+parser.add_argument("--test", type=Path, help="questions to score on")
+parser.add_argument("--passage", type=Path, help="a text file of any length, for --ask")
+parser.add_argument("--ask", nargs="+", metavar="QUESTION")
+parser.add_argument("--encoding", default="utf-8-sig")
+parser.add_argument(
+    "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a Hub name or a folder"
+)
+parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--batch-size", type=int, default=16)
+parser.add_argument("--learning-rate", type=float, default=2e-4, help="the peak; BERT-base wants about 3e-5")
+parser.add_argument("--max-length", type=int, help="the most tokens in a window")
+parser.add_argument("--allow-no-answer", action="store_true", help="for data like SQuAD 2.0")
+parser.add_argument("--output", type=Path, default=Path("output/answers"))
+args = parser.parse_args()
+sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
+if bool(args.passage) != bool(args.ask) or not (args.train or args.test or args.ask):
+    parser.error("give --train, --test, or --passage together with --ask")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding=args.encoding)
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"Cannot read {path}: {error}. Check the path and --encoding.")
+
+
+def read_squad(path: Path) -> tuple[list[str], list[str], list[list[tuple[int, int]]]]:
+    """The questions, their passages, and the character spans of their accepted answers."""
+    questions, passages, answers = [], [], []
+    try:
+        paragraphs = [
+            part for article in json.loads(read_text(path))["data"] for part in article["paragraphs"]
+        ]
+        for passage, entry in ((part["context"], entry) for part in paragraphs for entry in part["qas"]):
+            given = [(int(answer["answer_start"]), answer["text"]) for answer in entry["answers"]]
+            for start, text in given:
+                if not passage.startswith(text, start):
+                    sys.exit(
+                        f"{path}: the answer {text!r} is not at character {start}. Correct answer_start."
+                    )
+            questions.append(entry["question"])
+            passages.append(passage)
+            answers.append([(start, start + len(text)) for start, text in given])
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        sys.exit(f"{path} is not in SQuAD's format (data, paragraphs, context, qas, answers): {error!r}")
+    if not questions:
+        sys.exit(f"{path} holds no questions.")
+    return questions, passages, answers
+
+
+train, test = (path and read_squad(path) for path in (args.train, args.test))
+document = args.passage and read_text(args.passage)
+keras.utils.set_random_seed(0)
+tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
+model = ksl.models.BertSpanExtractor.from_pretrained(args.model)
+options = {"max_length": args.max_length, "batch_size": args.batch_size}
+
+if train:
+    questions, passages, answers = train
+    spans = [accepted[0] if accepted else None for accepted in answers]
+    data = model.make_dataset(questions, passages, spans, tokenizer, **options)
+    steps = args.epochs * len(data)
+    model.compile(ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=steps, bias_correction=True))
+    model.fit(data, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
+    model.save_pretrained(args.output, tokenizer=tokenizer)
+    print(f"Saved to {args.output}")
+elif "qa_outputs.weight" in model.loading_report.fresh:
+    sys.exit(f"{args.model} was not trained to answer questions. Pass --train, or another --model.")
+
+options["allow_no_answer"] = args.allow_no_answer
+if test:
+    questions, passages, answers = test
+    found = model.answer(questions, passages, tokenizer, **options)
+    right = [
+        answer.text in ([passage[start:stop] for start, stop in accepted] or [""])
+        for answer, passage, accepted in zip(found, passages, answers, strict=True)
+    ]
+    print(f"Exact answers: {np.mean(right):.1%} of {len(right):,} questions")
+if args.ask:
+    for question, answer in zip(
+        args.ask, model.answer(args.ask, document, tokenizer, **options), strict=True
+    ):
+        print(f"{question}\n    {answer.text!r} at {answer.start}-{answer.stop} ({answer.probability:.0%})")
