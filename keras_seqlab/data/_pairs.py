@@ -56,18 +56,18 @@ def shorten(
 
 
 def draw_pairs(
-    store: TokenStore, spans: Ranges, room: int, rng: np.random.Generator
+    store: TokenStore, spans: Ranges, rooms: np.ndarray, rng: np.random.Generator
 ) -> tuple[Ranges, Ranges, np.ndarray]:
     """Splits each span into A and B, and swaps half the Bs for text from other documents.
 
     The split falls at a random sentence boundary or, in a lone sentence, at a random word boundary. A span of
-    one word cannot be split, and gets an empty B.
+    one word cannot be split, and gets an empty B. Each pair holds at most its entry of `rooms` tokens.
 
     Returns:
         A, B, and whether each B is random.
     """
     starts, stops = spans
-    steps = np.arange(1, room)
+    steps = np.arange(1, max(2, rooms.max()))
     units = _window(store, starts, steps) * (steps < (stops - starts)[:, None])
     paired = units.any(axis=1)
     splits = np.where(paired, starts + steps[(units + rng.random(units.shape)).argmax(axis=1)], stops)
@@ -76,7 +76,7 @@ def draw_pairs(
     second = Ranges(splits.copy(), stops.copy())
     if is_random.any():
         replaced = Ranges(splits[is_random], stops[is_random])
-        free = (room - (splits - starts))[is_random]
+        free = (rooms - (splits - starts))[is_random]
         second.starts[is_random], second.stops[is_random] = _draw_lookalikes(store, replaced, free, rng)
     return Ranges(starts, splits), second, is_random
 

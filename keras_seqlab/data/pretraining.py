@@ -2,22 +2,24 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import operator
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
 import numpy as np
 
-from keras_seqlab.data import _checks, _masking, _pairs, _rows
+from keras_seqlab.data import _checks, _masking, _packing, _pairs, _rows
 from keras_seqlab.data._order import EpochCounter, Permutation
 from keras_seqlab.data._rows import Batch
 from keras_seqlab.data._store import PIECE, WORD, Segmenter, TokenStore, tokenize_corpus
 from keras_seqlab.data.corpus import CorpusLike, as_corpus
 from keras_seqlab.data.tokenizer import WordPieceTokenizer
 
-_SPLIT, _ORDER, _DRAWS = range(3)  # one random stream for each purpose
+_SPLIT, _ORDER, _DRAWS, _PACKING = range(4)  # one random stream for each purpose
 _DOCUMENTS_REMEDY = (
     "Put a blank line between documents, or read one document a line with "
     "`Corpus(path, lines_are_documents=True)`"
@@ -34,6 +36,7 @@ class _Options:
     max_predictions: int | None
     whole_words: bool
     short_sequence_rate: float
+    packed: bool
     fixed_masks: bool
 
     def __post_init__(self) -> None:
@@ -44,7 +47,7 @@ class _Options:
         _checks.probability("short_sequence_rate", self.short_sequence_rate)
         if self.max_predictions is not None:
             _checks.integer("max_predictions", self.max_predictions, minimum=1)
-        for name in ("next_sentence", "whole_words", "fixed_masks"):
+        for name in ("next_sentence", "whole_words", "packed", "fixed_masks"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"`{name}` must be True or False here. Received: {getattr(self, name)!r}.")
 
@@ -56,6 +59,17 @@ class _Options:
     @property
     def slots(self) -> int:
         return self.max_predictions or math.ceil(self.mask_rate * self.sequence_length)
+
+    def predictions(self, lengths: np.ndarray) -> np.ndarray:
+        """How many tokens to predict in examples of these lengths, special tokens included."""
+        return np.clip(np.round(self.mask_rate * lengths), 1, self.slots).astype(int)
+
+    def room_for(self, span_lengths: np.ndarray) -> np.ndarray:
+        """The tokens of text that each span's example may hold."""
+        if not self.packed:
+            return np.full_like(span_lengths, self.room)
+        # A random B needs some slack to end as the true one does, or its end would give it away.
+        return np.minimum(self.room, span_lengths + span_lengths // 8) if self.next_sentence else span_lengths
 
 
 class PretrainingDataset(keras.utils.PyDataset):
@@ -70,6 +84,9 @@ class PretrainingDataset(keras.utils.PyDataset):
       where B is from another document.
     - `weights`: `mlm` and `nsp`, shaped like `y`: 1 for a real target, 0 for an unused slot or a filler row.
 
+    A packed row holds several examples. `x` then has `example_ids`, `(batch, sequence_length)`, and for NSP
+    `cls_positions`, `(batch, examples)`, which is also the shape of `nsp`.
+
     Args:
         corpus: A file, a folder, a list of files, or a `Corpus`.
         tokenizer: The `WordPieceTokenizer` of the model.
@@ -82,6 +99,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         whole_words: Whether a word's pieces are chosen together. True goes by the `##` marks. For Chinese,
             pass a function from a sentence to its words, such as `jieba.lcut`.
         short_sequence_rate: The share of rows that stop early, at a random length.
+        packed: Whether short examples share a row. It saves the time spent on padding.
         fixed_masks: For evaluation: every epoch is the same, in corpus order, and no row stops early.
         verbose: Whether to show progress.
         **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
@@ -106,6 +124,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         max_predictions: int | None = None,
         whole_words: bool | Segmenter = False,
         short_sequence_rate: float = 0.1,
+        packed: bool = False,
         fixed_masks: bool = False,
         verbose: bool = True,
         **kwargs: Any,
@@ -126,6 +145,7 @@ class PretrainingDataset(keras.utils.PyDataset):
             max_predictions=max_predictions,
             whole_words=True if callable(whole_words) else whole_words,
             short_sequence_rate=short_sequence_rate,
+            packed=packed,
             fixed_masks=fixed_masks,
         )
         self.tokenizer = tokenizer
@@ -156,25 +176,19 @@ class PretrainingDataset(keras.utils.PyDataset):
         epoch = _checks.integer("epoch", epoch, minimum=0)
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no batch {index}: the indices run from 0 to {len(self) - 1}.")
-        options, store, index = self._options, self._store, int(index) % len(self)
+        options, index = self._options, int(index) % len(self)
 
         # Spread the shortfall over all batches: a last batch of one row would count as much as a full one.
         rows = np.arange(index * self.num_rows // len(self), (index + 1) * self.num_rows // len(self))
         rng = self._rng(_DRAWS, 0 if options.fixed_masks else epoch, index)
         if not options.fixed_masks:
             rows = np.fromiter(map(Permutation(self.num_rows, self._rng(_ORDER, epoch)), rows.tolist()), int)
-        spans = _pairs.Ranges(self._edges[rows], self._edges[rows + 1])
-        if not options.fixed_masks:
-            spans = _pairs.shorten(store, spans, options.room, options.short_sequence_rate, rng)
-        if not options.next_sentence:
-            return self._masked_batch([spans], rng)
-
-        first, second, is_random = _pairs.draw_pairs(store, spans, options.room, rng)
-        x, y, weights = self._masked_batch([first, second], rng)
-        y["nsp"] = np.zeros(options.batch_size, np.int32)
-        weights["nsp"] = np.zeros(options.batch_size, np.float32)
-        y["nsp"][: len(rows)], weights["nsp"][: len(rows)] = is_random, second.stops > second.starts
-        return x, y, weights
+        if self._plan is None:
+            return self._examples(rows, options.batch_size, rng)
+        spans, counts = self._plan.examples_in(rows)
+        counts = np.pad(counts, (0, options.batch_size - len(rows)))
+        examples = self._examples(spans, len(spans), rng)
+        return _packing.pack(examples, counts, self._plan.most_examples, self.tokenizer.pad_token_id)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """Holds out a random `fraction` of the documents, and returns `(train, held_out)`.
@@ -229,7 +243,7 @@ class PretrainingDataset(keras.utils.PyDataset):
     @property
     def num_rows(self) -> int:
         """Real rows in an epoch."""
-        return len(self._edges) - 1
+        return len(self._edges if self._plan is None else self._plan.edges) - 1
 
     @property
     def token_counts(self) -> np.ndarray:
@@ -245,6 +259,18 @@ class PretrainingDataset(keras.utils.PyDataset):
     def _set_up(self, store: TokenStore, options: _Options) -> None:
         self._store, self._options, self._epochs = store, options, EpochCounter()
         self._edges = _pairs.cut_spans(store, options.room)
+        capacity = _packing.Size(options.sequence_length, options.slots)
+        self._plan = _packing.plan(self._shuffled_sizes(), capacity) if options.packed else None
+
+    def _shuffled_sizes(self) -> Iterator[tuple[int, _packing.Size]]:
+        """Each span's number and the most that its example can take, in an order that parts neighbours."""
+        options, total = self._options, len(self._edges) - 1
+        special_tokens = options.sequence_length - options.room
+        order = map(Permutation(total, self._rng(_PACKING)), range(total))
+        while spans := list(itertools.islice(order, 256)):
+            tokens = options.room_for(self._edges[1:][spans] - self._edges[spans]) + special_tokens
+            sizes = map(_packing.Size, tokens.tolist(), options.predictions(tokens).tolist())
+            yield from zip(spans, sizes, strict=True)
 
     def _derive(self, store: TokenStore, options: _Options) -> Self:
         derived = copy.copy(self)
@@ -254,15 +280,33 @@ class PretrainingDataset(keras.utils.PyDataset):
     def _rng(self, purpose: int, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._options.seed, spawn_key=(purpose, *key)))
 
+    def _examples(
+        self, numbers: np.ndarray, size: int, rng: np.random.Generator
+    ) -> tuple[Batch, Batch, Batch]:
+        """A row for each of the numbered spans, and filler rows up to `size`."""
+        options, store = self._options, self._store
+        spans = _pairs.Ranges(self._edges[numbers], self._edges[numbers + 1])
+        rooms = options.room_for(spans.stops - spans.starts)
+        if not options.fixed_masks:
+            spans = _pairs.shorten(store, spans, options.room, options.short_sequence_rate, rng)
+        if not options.next_sentence:
+            return self._masked_batch([spans], size, rng)
+
+        first, second, is_random = _pairs.draw_pairs(store, spans, rooms, rng)
+        x, y, weights = self._masked_batch([first, second], size, rng)
+        y["nsp"], weights["nsp"] = np.zeros(size, np.int32), np.zeros(size, np.float32)
+        y["nsp"][: len(numbers)], weights["nsp"][: len(numbers)] = is_random, second.stops > second.starts
+        return x, y, weights
+
     def _masked_batch(
-        self, segments: list[_pairs.Ranges], rng: np.random.Generator
+        self, segments: list[_pairs.Ranges], size: int, rng: np.random.Generator
     ) -> tuple[Batch, Batch, Batch]:
         options, tokenizer = self._options, self.tokenizer
         edges = np.transpose(segments, (2, 0, 1)).tolist()  # (rows, segments, start and stop)
 
         def lay_out(values: np.ndarray, *, cls: int, sep: int, pad: int) -> Batch:
             rows = [[values[start:stop] for start, stop in row if stop > start] for row in edges]
-            rows += [[values[:0]]] * (options.batch_size - len(rows))  # fillers: `[CLS] [SEP]`
+            rows += [[values[:0]]] * (size - len(rows))  # fillers: `[CLS] [SEP]`
             return _rows.lay_out(rows, options.sequence_length, cls=cls, sep=sep, pad=pad)
 
         x = lay_out(
@@ -276,7 +320,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         if options.whole_words:
             word_starts = lay_out(self._store.boundaries, cls=WORD, sep=WORD, pad=WORD)["token_ids"] != PIECE
 
-        wanted = np.clip(np.round(options.mask_rate * x["padding_mask"].sum(axis=1)), 1, options.slots)
+        wanted = options.predictions(x["padding_mask"].sum(axis=1))
         chosen = _masking.choose_positions(word_starts, self._is_ordinary[ids], wanted, rng)
         targets, counts = ids[chosen], chosen.sum(axis=1)
         ids[chosen] = _masking.corrupt(targets, tokenizer.mask_token_id, self._ordinary_ids, rng)

@@ -1,0 +1,134 @@
+"""BERT's pretraining step beside KerasHub's and that of `transformers`.
+
+A shape is (batch, tokens, layers, width).
+"""
+
+import csv
+import os
+from pathlib import Path
+
+import keras
+import keras_hub
+import numpy as np
+import torch
+import transformers
+
+import keras_seqlab as ksl
+from benchmarks.race import DEVICE, Contender, Race, keras_contender, torch_contender
+from keras_seqlab._types import Nested
+
+VOCABULARY, CHOSEN, DROPOUT, RATE = 30522, 20, 0.1, 1e-4
+
+
+def sizes(layers: int, width: int) -> tuple[int, ...]:
+    return VOCABULARY, layers, width // 64, width, 4 * width
+
+
+def flops(batch: int, tokens: int, layers: int, width: int) -> float:
+    blocks = layers * tokens * (12 * width + 2 * tokens) * width
+    return 6 * batch * (blocks + CHOSEN * width * (width + VOCABULARY))
+
+
+def ours(layers: int, width: int, x: Nested, *targets: Nested, next_sentence: bool = True) -> Contender:
+    def make() -> keras.Model:
+        encoder = ksl.models.BertEncoder(*sizes(layers, width), dropout=DROPOUT)
+        return ksl.models.BertPretrainer(encoder, next_sentence=next_sentence)
+
+    return keras_contender(make, x, *targets, optimizer=keras.optimizers.AdamW(RATE))
+
+
+def keras_hub_peer(layers: int, width: int, x: Nested, *targets: Nested) -> Contender:
+    def make() -> keras.Model:
+        backbone = keras_hub.models.BertBackbone(*sizes(layers, width), dropout=DROPOUT)
+        return keras_hub.models.BertMaskedLM(backbone, preprocessor=None)
+
+    return keras_contender(make, x, *(part["mlm"] for part in targets), optimizer=keras.optimizers.AdamW(RATE))
+
+
+def transformers_peer(layers: int, width: int, x: Nested, y: Nested) -> Contender:
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        hidden_dropout_prob=DROPOUT,
+        attention_probs_dropout_prob=DROPOUT,
+    )
+    model = transformers.BertForPreTraining(config).to(DEVICE).train()
+    labels = np.full(x["token_ids"].shape, -100)
+    np.put_along_axis(labels, x["mask_positions"], y["mlm"], axis=1)
+    arrays = {
+        "input_ids": x["token_ids"],
+        "token_type_ids": x["segment_ids"],
+        "attention_mask": x["padding_mask"],
+        "labels": labels,
+        "next_sentence_label": y["nsp"],
+    }
+
+    def loss() -> torch.Tensor:
+        return model(**{key: torch.as_tensor(ids, device=DEVICE).long() for key, ids in arrays.items()}).loss
+
+    return torch_contender(loss, torch.optim.AdamW(model.parameters(), RATE))
+
+
+def random_batch(batch: int, tokens: int) -> tuple[Nested, Nested, Nested]:
+    rng = np.random.default_rng(0)
+    x = {
+        "token_ids": rng.integers(5, VOCABULARY, (batch, tokens), "int32"),
+        "segment_ids": np.tile(np.arange(tokens) >= tokens // 2, (batch, 1)).astype("int32"),
+        "padding_mask": np.ones((batch, tokens), bool),
+        "mask_positions": np.sort(rng.random((batch, tokens)).argsort()[:, :CHOSEN]).astype("int32"),
+    }
+    y = {"mlm": rng.integers(5, VOCABULARY, (batch, CHOSEN), "int32"), "nsp": rng.integers(0, 2, batch, "int32")}
+    return x, y, {task: np.ones(labels.shape, "float32") for task, labels in y.items()}
+
+
+def pretraining(batch: int, tokens: int, *size: int) -> Race:
+    x, y, weights = random_batch(batch, tokens)
+    return Race(
+        {"`BertPretrainer`": ours(*size, x, y, weights)},
+        {
+            "KerasHub `BertMaskedLM`": keras_hub_peer(*size, x, y, weights),
+            "`BertForPreTraining`": transformers_peer(*size, x, y),
+        },
+        flops(batch, tokens, *size),
+    )
+
+
+def inference(batch: int, tokens: int, *size: int) -> Race:
+    x, _, _ = random_batch(batch, tokens)
+    return Race(
+        {"`BertPretrainer`, inference": ours(*size, x)},
+        {"KerasHub `BertMaskedLM`": keras_hub_peer(*size, x)},
+        flops(batch, tokens, *size) / 3,
+    )
+
+
+def short_texts(batch: int, tokens: int, packed: bool) -> ksl.data.PretrainingDataset:
+    with Path(os.environ["SEQLAB_DATA"], "banking77", "train.csv").open(encoding="utf-8", newline="") as file:
+        corpus = ksl.data.Corpus.from_texts([" ".join(row["text"].split()) for row in csv.DictReader(file)])
+    tokenizer = ksl.data.WordPieceTokenizer.train(corpus, vocabulary_size=VOCABULARY, verbose=False)
+    options = {"sequence_length": tokens, "batch_size": batch, "next_sentence": False, "verbose": False}
+    return ksl.data.PretrainingDataset(corpus, tokenizer, packed=packed, **options)
+
+
+def packing(batch: int, tokens: int, *size: int) -> Race:
+    """Compares real tokens a second. Every batch has one shape, so the first stands for the time of all."""
+    packed, padded = short_texts(batch, tokens, packed=True), short_texts(batch, tokens, packed=False)
+    contenders = ours(*size, *packed[0], next_sentence=False), keras_hub_peer(*size, *padded[0])
+    for contender, data in zip(contenders, (packed, padded), strict=True):
+        contender.work = np.mean([data[index][0]["padding_mask"].sum() for index in range(len(data))])
+    return Race(
+        {"packed BANKING77, real tokens a second": contenders[0]},
+        {"KerasHub, padded": contenders[1]},
+        flops(batch, tokens, *size),
+    )
+
+
+def pipeline(batch: int, tokens: int, *size: int) -> Race:
+    """Packed short texts are the pipeline's slowest case, with the most examples in a batch."""
+    data = short_texts(batch, tokens, packed=True)
+    indices = iter(range(10**9))
+    making = Contender({False: lambda: data.batch(*divmod(next(indices), len(data)))})
+    return Race({"making a packed batch": making}, {"training on it": ours(*size, *data[0], next_sentence=False)}, 0)
