@@ -42,7 +42,9 @@ def keras_hub_peer(layers: int, width: int, x: Nested, *targets: Nested) -> Cont
         backbone = keras_hub.models.BertBackbone(*sizes(layers, width), dropout=DROPOUT)
         return keras_hub.models.BertMaskedLM(backbone, preprocessor=None)
 
-    return keras_contender(make, x, *(part["mlm"] for part in targets), optimizer=keras.optimizers.AdamW(RATE))
+    return keras_contender(
+        make, x, *(part["mlm"] for part in targets), optimizer=keras.optimizers.AdamW(RATE)
+    )
 
 
 def transformers_peer(layers: int, width: int, x: Nested, y: Nested) -> Contender:
@@ -80,7 +82,10 @@ def random_batch(batch: int, tokens: int) -> tuple[Nested, Nested, Nested]:
         "padding_mask": np.ones((batch, tokens), bool),
         "mask_positions": np.sort(rng.random((batch, tokens)).argsort()[:, :CHOSEN]).astype("int32"),
     }
-    y = {"mlm": rng.integers(5, VOCABULARY, (batch, CHOSEN), "int32"), "nsp": rng.integers(0, 2, batch, "int32")}
+    y = {
+        "mlm": rng.integers(5, VOCABULARY, (batch, CHOSEN), "int32"),
+        "nsp": rng.integers(0, 2, batch, "int32"),
+    }
     return x, y, {task: np.ones(labels.shape, "float32") for task, labels in y.items()}
 
 
@@ -131,4 +136,6 @@ def pipeline(batch: int, tokens: int, *size: int) -> Race:
     data = short_texts(batch, tokens, packed=True)
     indices = iter(range(10**9))
     making = Contender({False: lambda: data.batch(*divmod(next(indices), len(data)))})
-    return Race({"making a packed batch": making}, {"training on it": ours(*size, *data[0], next_sentence=False)}, 0)
+    return Race(
+        {"making a packed batch": making}, {"training on it": ours(*size, *data[0], next_sentence=False)}, 0
+    )

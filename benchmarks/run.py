@@ -27,7 +27,16 @@ RACES = {
 }
 NEED_DATA = ("packing", "pipeline")
 BACKENDS = ("jax", "tensorflow", "torch")
-COLUMNS = ("Ours : peer", "Backend", "Shape", "Ratio", "Step, ms", "First step, s", "Peak, MB", "Share of rate")
+COLUMNS = (
+    "Ours : peer",
+    "Backend",
+    "Shape",
+    "Ratio",
+    "Step, ms",
+    "First step, s",
+    "Peak, MB",
+    "Share of rate",
+)
 
 
 class Result(NamedTuple):
@@ -73,7 +82,9 @@ def run_backend(args: argparse.Namespace) -> None:
                 rows[pair].append([" x ".join(map(str, shape)), f"{ratios[pair][-1]:.2f}", *both, share])
         for pair, lines in rows.items():
             if len(lines) > 2:
-                lines.append(["geometric mean", f"**{statistics.geometric_mean(ratios[pair]):.2f}**", *[""] * 4])
+                lines.append(
+                    ["geometric mean", f"**{statistics.geometric_mean(ratios[pair]):.2f}**", *[""] * 4]
+                )
             for index, line in enumerate(lines):
                 print_row(*(("", "") if index else (" : ".join(pair), backend)), *line)
 
@@ -93,7 +104,9 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not set(args.races) <= set(possible):
-        parser.error(f"the races {NEED_DATA} need SEQLAB_DATA to name a folder that holds banking77/train.csv")
+        parser.error(
+            f"the races {NEED_DATA} need SEQLAB_DATA to name a folder that holds banking77/train.csv"
+        )
     if args.rounds < 2:
         parser.error("a spread needs at least 2 rounds")
     if args.child:

@@ -45,19 +45,35 @@ def positions(sequences: Tensor, mask: Tensor | None) -> Tensor:
     return (ops.cumsum(real, axis=1, dtype="int32") - 1) * real
 
 
+def check_steps(sequences: Tensor, steps: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """Checks a user's (batch, k) indices into the time axis. The result is that of `_checks.indices`."""
+    if not _checks.shapes_agree(tuple(steps.shape), (sequences.shape[0], None)):
+        raise ValueError(
+            f"`{name}` needs the shape (batch, positions), for inputs of shape {tuple(sequences.shape)}. "
+            f"Received shape {tuple(steps.shape)}."
+        )
+    remedy = "Positions index the time axis of the same batch."
+    return _checks.indices(steps, ops.shape(sequences)[1], name, remedy)
+
+
 def gather_steps(sequences: Tensor, steps: Tensor) -> Tensor:
-    """`sequences[row, steps[row, k]]` for every row: (batch, k, features)."""
+    """`sequences[row, steps[row, k]]` for every row: (batch, k, ...)."""
     batch, time = ops.shape(sequences)[:2]
     row_starts = ops.arange(batch, dtype="int32")[:, None] * time
-    rows = ops.reshape(sequences, (-1, sequences.shape[-1]))
+    rows = ops.reshape(sequences, (-1, *sequences.shape[2:]))
     return ops.take(rows, ops.cast(steps, "int32") + row_starts, axis=0)
+
+
+def first_real_index(sequences: Tensor, mask: Tensor | None) -> Tensor:
+    """The index of each row's first real step, or 0 for an empty row: (batch, 1)."""
+    if mask is None:
+        return ops.zeros((ops.shape(sequences)[0], 1), "int32")
+    return ops.cast(ops.argmax(ops.cast(mask, "int32"), axis=1), "int32")[:, None]
 
 
 def first_real(sequences: Tensor, mask: Tensor | None) -> Tensor:
     """Each row's first real step, or step 0 of an empty row: (batch, features)."""
-    if mask is None:
-        return sequences[:, 0]
-    return gather_steps(sequences, ops.argmax(ops.cast(mask, "int32"), axis=1)[:, None])[:, 0]
+    return (sequences if mask is None else gather_steps(sequences, first_real_index(sequences, mask)))[:, 0]
 
 
 class _Carrier(keras.Layer):

@@ -9,6 +9,8 @@
     and may leave out the names that are not `wanted`.
 `fused_lstm(inputs, state, kernel, recurrent_kernel, bias)`
     The final state and time-major outputs of a plain LSTM from the vendor's kernel, or None without one.
+`crossentropy(logits, labels)`
+    `-log softmax(logits)[label]` for each row of a matrix, in few passes over it.
 `@holds_a_loop`
     Keeps a function away from a compiler that would unroll its loop.
 `values(tensor)`
@@ -51,6 +53,7 @@ holds_a_loop = _framework.holds_a_loop
 scan = _framework.scan
 with_gradient = _framework.with_gradient
 fused_lstm = _framework.fused_lstm
+crossentropy = _framework.crossentropy
 values = _framework.values
 is_shape_probe = _framework.is_shape_probe
 require_batch_size = _framework.require_batch_size

@@ -32,6 +32,12 @@ def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested,
     return None
 
 
+def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
+    # A selection's gradient fuses with the softmax's. A gather's would be a scatter of its own.
+    is_label = jax.numpy.arange(logits.shape[-1]) == labels[:, None]
+    return jax.nn.logsumexp(logits, axis=-1) - jax.numpy.where(is_label, logits, 0).sum(axis=-1)
+
+
 def values(tensor: Tensor) -> np.ndarray | None:
     return None if isinstance(tensor, jax.core.Tracer) else np.asarray(tensor)
 

@@ -71,6 +71,10 @@ def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested,
     return None
 
 
+def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+
+
 def values(tensor: Tensor) -> np.ndarray | None:
     return None if tf.is_symbolic_tensor(tensor) else np.asarray(tensor)
 

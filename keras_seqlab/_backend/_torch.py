@@ -68,6 +68,10 @@ def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested,
     return tuple(part[0] for part in final), outputs
 
 
+def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits, labels.long(), reduction="none")
+
+
 def values(tensor: Tensor) -> np.ndarray | None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_seqlab import _checks, _masks
+from keras_seqlab import _backend, _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Tensor
 
@@ -66,10 +66,12 @@ class TokenCrossentropy(keras.losses.Loss):
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         remedy = "Give padding a sample weight of 0, or name its label in `ignore_class`."
         labels, outside = _checks.indices(y_true, y_pred.shape[-1], "y_true", remedy)
-        log_probabilities = ops.log_softmax(y_pred, axis=-1)
-        losses = -ops.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
+        losses = _backend.crossentropy(
+            ops.reshape(y_pred, (-1, y_pred.shape[-1])), ops.reshape(labels, (-1,))
+        )
+        losses = ops.reshape(losses, ops.shape(labels))
         if self.label_smoothing:
-            uniform = -ops.mean(log_probabilities, axis=-1)
+            uniform = -ops.mean(ops.log_softmax(y_pred, axis=-1), axis=-1)
             losses = (1 - self.label_smoothing) * losses + self.label_smoothing * uniform
         return _checks.nan_where(outside, losses)
 

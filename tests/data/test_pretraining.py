@@ -9,6 +9,7 @@ import pytest
 
 from keras_seqlab.data import Corpus, PretrainingDataset, WordPieceTokenizer
 from keras_seqlab.data._order import Permutation
+from tests.packing import unpack
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 
@@ -54,7 +55,9 @@ def read_rows(data, epochs=(0,)):
     rows = []
     for epoch, index in itertools.product(epochs, range(len(data))):
         x, y, weights = data.batch(epoch, index)
-        for row in range(data.batch_size):
+        if "example_ids" in x:
+            x, y, weights = unpack(x, y, weights)
+        for row in range(len(x["token_ids"])):
             used = weights["mlm"][row] > 0
             positions, targets = x["mask_positions"][row, used], y["mlm"][row, used]
             assert (np.diff(positions) > 0).all()
@@ -179,6 +182,32 @@ def test_an_epoch_holds_every_token_once(length):
 
 def test_every_token_is_reached_with_pairs_too(text, rows):
     assert {token for row in rows for token in row.first + row.second} == set(text.ids)
+
+
+@pytest.fixture(scope="module")
+def posts():
+    return Numbered(documents=400, sentences=(1, 3), words=(2, 5))
+
+
+def test_packing_fills_rows_with_every_token_once(posts):
+    data = posts.dataset(sequence_length=128, next_sentence=False, short_sequence_rate=0, packed=True)
+    rows = read_rows(data)
+    assert sorted(token for row in rows for token in row.first) == posts.ids
+    assert all(len(row.targets) == max(1, round(0.15 * (len(row.first) + 2))) for row in rows)
+    assert (len(posts.ids) + 2 * len(rows)) / (128 * data.num_rows) > 0.9
+    assert read_rows(data, [1]) != rows
+
+
+def test_packed_pairs_are_drawn_as_unpacked_ones_are(posts):
+    data = posts.dataset(packed=True)
+    assert len({str(keras.tree.map_structure(np.shape, batch)) for batch in data}) == 1
+    assert data.num_rows < posts.dataset().num_rows / 2
+    pairs = [row for row in read_rows(data, range(5)) if row.second]
+    assert np.mean([row.is_random for row in pairs]) == pytest.approx(0.5, abs=0.04)
+    for row in pairs:
+        assert row.is_random == (posts.document_of[row.first[0]] != posts.document_of[row.second[0]])
+    true, random = (np.mean([len(row.second) for row in pairs if row.is_random == side]) for side in (0, 1))
+    assert random == pytest.approx(true, rel=0.1)
 
 
 def test_a_tenth_of_the_rows_draw_a_shorter_length():

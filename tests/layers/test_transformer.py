@@ -186,6 +186,22 @@ def test_the_encoder_block_takes_all_masks_together():
     assert_close(ReadMask()(output), MASK)
 
 
+@pytest.mark.parametrize("normalize_first", [False, True])
+def test_the_encoder_block_computes_chosen_steps_alone(normalize_first):
+    block = layers.TransformerEncoder(6, 2, normalize_first=normalize_first)
+    block.build(X.shape)
+    randomize(block)
+    chosen = np.array([[4, 0], [1, 3], [2, 2], [3, 1], [0, 1]])
+    some = block(masked(with_filler(X, MASK), MASK), output_positions=chosen)
+    assert_close(some, np.take_along_axis(array(block(X, mask=MASK)), chosen[..., None], axis=1))
+    assert_close(ReadMask()(some), np.take_along_axis(MASK, chosen, axis=1))
+    assert block(keras.Input((None, 4)), output_positions=keras.Input((2,), dtype="int32")).shape == (
+        None,
+        2,
+        4,
+    )
+
+
 def test_no_two_matrices_start_alike():
     layer = layers.TransformerEncoder(4, 1, kernel_initializer=keras.initializers.RandomNormal())
     layer.build(X.shape)
@@ -224,7 +240,8 @@ def test_the_head_computes_chosen_positions_and_stays_tied_in_a_saved_model(tmp_
             ),
             "holds 5",
         ),
-        (lambda: layers.NextSentenceHead()(X), r"pooled.*\(5, 5, 4\)"),
+        (lambda: layers.NextSentenceHead()(X[0, 0]), r"pooled.*\(4,\)"),
+        (lambda: layers.TransformerEncoder(8, 2)(X, output_positions=np.full((5, 1), 5)), "holds 5"),
     ],
 )
 def test_bad_input_is_named(action, message):

@@ -34,6 +34,8 @@ class TransformerEncoder(keras.Layer):
         inputs: (batch, time, features).
         mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
         attention_mask, use_causal_mask, return_attention_scores: As in `MultiHeadAttention`.
+        output_positions: (batch, positions), indices into the time axis. Only these steps are computed and
+            returned, and they are the queries of `attention_mask`. It saves time in a model's last block.
 
     Example:
         >>> tuple(ksl.layers.TransformerEncoder(64, 4)(np.ones((2, 5, 16))).shape)
@@ -91,6 +93,7 @@ class TransformerEncoder(keras.Layer):
         attention_mask: Tensor | None = None,
         use_causal_mask: bool = False,
         return_attention_scores: bool = False,
+        output_positions: Tensor | None = None,
         training: bool = False,
         inputs_mask: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
@@ -98,11 +101,19 @@ class TransformerEncoder(keras.Layer):
         mask = _masks.resolve(inputs, mask, inputs_mask)
         x = _masks.zero_padding(inputs, mask)
 
-        y = self._before(self.self_attention_norm, x)
+        y = memory = self._before(self.self_attention_norm, x)
+        query_mask, outside = mask, None
+        if output_positions is not None:
+            if use_causal_mask:
+                raise ValueError("With `output_positions`, give the causal mask as `attention_mask`.")
+            steps, outside = _masks.check_steps(inputs, output_positions, "output_positions")
+            x, y = _masks.gather_steps(x, steps), _masks.gather_steps(y, steps)
+            query_mask = None if mask is None else _masks.gather_steps(mask, steps)
+
         y = self.self_attention(
             y,
-            y,
-            query_mask=mask,
+            memory,
+            query_mask=query_mask,
             value_mask=mask,
             attention_mask=attention_mask,
             use_causal_mask=use_causal_mask,
@@ -113,7 +124,9 @@ class TransformerEncoder(keras.Layer):
         x = self._after(self.self_attention_norm, x, y, training)
 
         y = self.output_dense(self.intermediate_dense(self._before(self.feedforward_norm, x)))
-        x = _masks.zero_padding(self._after(self.feedforward_norm, x, y, training), mask)
+        x = _masks.zero_padding(self._after(self.feedforward_norm, x, y, training), query_mask)
+        if outside is not None:
+            x = _masks.attach(_checks.nan_where(outside, x), query_mask)
         return (x, scores) if return_attention_scores else x
 
     def _before(self, norm: keras.Layer, x: Tensor) -> Tensor:
@@ -151,14 +164,20 @@ class TransformerEncoder(keras.Layer):
         norm.build((None, None, self._width))
         return norm
 
-    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return inputs_shape
+    def compute_output_shape(self, inputs_shape: Shape, output_positions_shape: Shape | None = None) -> Shape:
+        return (*(output_positions_shape or inputs_shape)[:2], inputs_shape[-1])
 
     def compute_output_spec(
-        self, inputs: Tensor, *args: Any, return_attention_scores: bool = False, **kwargs: Any
+        self,
+        inputs: Tensor,
+        *args: Any,
+        return_attention_scores: bool = False,
+        output_positions: Tensor | None = None,
+        **kwargs: Any,
     ) -> Nested:
+        shape = self.compute_output_shape(inputs.shape, getattr(output_positions, "shape", None))
         return self.self_attention.compute_output_spec(
-            inputs, inputs, return_attention_scores=return_attention_scores
+            keras.KerasTensor(shape), inputs, return_attention_scores=return_attention_scores
         )
 
     def get_config(self) -> Config:

@@ -91,13 +91,7 @@ class MaskedLMHead(keras.Layer):
         hidden = _masks.zero_padding(inputs, mask)
         if mask_positions is None:
             return _masks.attach(_masks.zero_padding(self._logits(hidden), mask), mask)
-        if not _checks.shapes_agree(tuple(mask_positions.shape), (inputs.shape[0], None)):
-            raise ValueError(
-                f"`mask_positions` needs the shape (batch, positions), for inputs of shape "
-                f"{tuple(inputs.shape)}. Received shape {tuple(mask_positions.shape)}."
-            )
-        remedy = "Positions index the time axis of the same batch."
-        positions, outside = _checks.indices(mask_positions, ops.shape(inputs)[1], "mask_positions", remedy)
+        positions, outside = _masks.check_steps(inputs, mask_positions, "mask_positions")
         return self._logits(_checks.nan_where(outside, _masks.gather_steps(hidden, positions)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -130,7 +124,7 @@ class MaskedLMHead(keras.Layer):
 class NextSentenceHead(keras.Layer):
     """Two logits from BERT's pooled output, `pooled W + b`: class 0 is "is next", class 1 "random".
 
-    Inputs are (batch, features), and outputs (batch, 2).
+    Inputs are (batch, features) and outputs (batch, 2). Packed rows have an axis of examples in between.
 
     Example:
         >>> tuple(ksl.layers.NextSentenceHead()(np.ones((3, 16))).shape)
@@ -142,10 +136,10 @@ class NextSentenceHead(keras.Layer):
         self.kernel_initializer = initializers.get(kernel_initializer or bert_initializer())
 
     def build(self, inputs_shape: Shape) -> None:
-        if len(inputs_shape) != 2:
+        if len(inputs_shape) not in (2, 3):
             raise ValueError(
-                f"NextSentenceHead needs the pooled output, of shape (batch, features). "
-                f"Received shape {tuple(inputs_shape)}."
+                "NextSentenceHead needs the pooled output, of shape (batch, features) or "
+                f"(batch, examples, features). Received shape {tuple(inputs_shape)}."
             )
         self.dense = keras.layers.Dense(
             2, kernel_initializer=clone(self.kernel_initializer), dtype=self.dtype_policy, name="dense"
@@ -156,7 +150,7 @@ class NextSentenceHead(keras.Layer):
         return self.dense(inputs)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return (inputs_shape[0], 2)
+        return (*inputs_shape[:-1], 2)
 
     def get_config(self) -> Config:
         return {**super().get_config(), "kernel_initializer": initializers.serialize(self.kernel_initializer)}

@@ -11,6 +11,8 @@ from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Shape, Tensor
 from keras_seqlab.initializers import sinusoids
 
+_TOO_LONG = "Shorten or split the sequence, or raise `max_sequence_length`."
+
 
 @register
 class PositionalEncoding(keras.Layer):
@@ -57,6 +59,11 @@ class LearnedPositionalEncoding(keras.Layer):
         max_sequence_length: The rows of the table `embeddings`, (max_sequence_length, features).
         initializer: The table's starting values.
 
+    Call arguments:
+        inputs: (batch, time, features).
+        mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
+        positions: (batch, time), each step's position, where it is not the count of real steps before it.
+
     Example:
         >>> tuple(ksl.layers.LearnedPositionalEncoding(128)(np.zeros((2, 5, 16))).shape)
         (2, 5, 16)
@@ -74,33 +81,41 @@ class LearnedPositionalEncoding(keras.Layer):
         shape = (self.max_sequence_length, _checks.sequence_shape(self, inputs_shape))
         self.embeddings = self.add_weight(name="embeddings", shape=shape, initializer=clone(self.initializer))
 
-    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+    def call(
+        self,
+        inputs: Tensor,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+    ) -> Tensor:
         _checks.sequence_shape(self, inputs.shape, self.embeddings.shape[1])
-        mask = _masks.resolve(inputs, mask)
-        self._check_length(inputs, mask)
-        positions = _masks.positions(inputs, mask)
-        encoding = ops.take(self.embeddings, ops.minimum(positions, self.max_sequence_length - 1), axis=0)
-        encoding = _checks.nan_where(positions >= self.max_sequence_length, encoding)
+        mask = _masks.resolve(inputs, mask, inputs_mask)
+        if positions is None:
+            self._check_length(inputs, mask)
+            positions = _masks.positions(inputs, mask)
+        else:
+            positions = _masks.zero_padding(positions, mask)
+        positions, outside = _checks.indices(positions, self.max_sequence_length, "positions", _TOO_LONG)
+        encoding = _checks.nan_where(outside, ops.take(self.embeddings, positions, axis=0))
         return _masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask)
 
     def _check_length(self, inputs: Tensor, mask: Tensor | None) -> None:
         length, limit = inputs.shape[1], self.max_sequence_length
         if not isinstance(length, int) or length <= limit or _backend.is_shape_probe(inputs):
             return
-        remedy = "Shorten or split the sequence, or raise `max_sequence_length`."
         if mask is not None:
             real = _backend.values(mask)
             if real is None:
                 warnings.warn(
                     f"Rows of {length} steps reach a table of {limit} positions. Those with more than "
-                    f"{limit} real steps will give NaN. {remedy}",
+                    f"{limit} real steps will give NaN. {_TOO_LONG}",
                     stacklevel=2,
                 )
                 return
             length = real.sum(axis=1).max(initial=0)
         if length > limit:
             raise ValueError(
-                f"A sequence of {length} steps is longer than the table of {limit} positions. {remedy}"
+                f"A sequence of {length} steps is longer than the table of {limit} positions. {_TOO_LONG}"
             )
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:

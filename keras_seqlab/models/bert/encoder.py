@@ -11,6 +11,7 @@ from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
 from keras_seqlab.models.bert.encoder_base import EncoderBase
+from keras_seqlab.models.bert.layout import Layout
 from keras_seqlab.models.bert.parts import BertNormal
 
 _SIZES = {
@@ -21,7 +22,6 @@ _SIZES = {
     "base": (12, 768),
     "large": (24, 1024),
 }
-_INPUT_KEYS = ("token_ids", "segment_ids", "padding_mask", "mask_positions")
 
 
 @register
@@ -44,13 +44,17 @@ class BertEncoder(EncoderBase):
 
     Call arguments:
         inputs: A dictionary of (batch, time) arrays, as the tokenizer returns it: `token_ids`, and
-            optionally `segment_ids` and `padding_mask`, which is true at real tokens.
+            optionally `segment_ids` and `padding_mask`, which is true at real tokens. In a packed row,
+            tokens with equal `example_ids` form an example, which sees only itself and starts at position
+            0. `cls_positions`, (batch, examples), then names the tokens to pool.
         return_hidden_states: Add `hidden_states`, a list of the embeddings and each block's output.
         return_attention_scores: Add `attention_scores`, a list of each block's (batch, heads, time, time).
+        at_mask_positions: Compute `sequence_output` only at `inputs["mask_positions"]`, (batch, positions),
+            which saves most of the last block's time.
 
     Returns:
         A dictionary of `sequence_output`, (batch, time, hidden_dim), which carries the mask and is zero at
-        padding, and `pooled_output`, (batch, hidden_dim).
+        padding, and `pooled_output`, (batch, hidden_dim), or (batch, examples, hidden_dim) if packed.
 
     Example:
         >>> encoder = ksl.models.BertEncoder.from_size("tiny", vocabulary_size=100)
@@ -155,39 +159,52 @@ class BertEncoder(EncoderBase):
         training: bool = False,
         return_hidden_states: bool = False,
         return_attention_scores: bool = False,
+        at_mask_positions: bool = False,
     ) -> dict[str, Nested]:
-        _check_inputs(inputs)
-        token_ids = inputs["token_ids"]
-        mask = _masks.resolve(token_ids, inputs.get("padding_mask"), name="padding_mask")
-        segment_ids = inputs.get("segment_ids", ops.zeros_like(token_ids))
-        x = _embed(
-            self.token_embedding,
-            token_ids,
-            mask,
-            "token_ids",
-            "Use the tokenizer that this model was made for.",
-        )
-        x = x + _embed(
-            self.segment_embedding, segment_ids, mask, "segment_ids", "Raise `num_segments` for more."
-        )
-        x = self.embedding_dropout(
-            self.embedding_norm(self.position_embedding(x, mask=mask)), training=training
-        )
+        if at_mask_positions and (return_hidden_states or return_attention_scores):
+            raise ValueError("Hidden states and attention scores need `at_mask_positions=False`.")
+        layout = Layout(inputs, at_mask_positions)
+        x = self._embed(inputs, layout, training)
 
         hidden_states, scores = [x], []
         for block in self.blocks:
-            x = block(x, mask=mask, training=training, return_attention_scores=return_attention_scores)
+            queries = layout.read_positions if block is self.blocks[-1] else None
+            x = block(
+                x,
+                mask=layout.mask,
+                attention_mask=layout.attention_mask(queries),
+                output_positions=queries,
+                return_attention_scores=return_attention_scores,
+                training=training,
+            )
             if return_attention_scores:
                 x, block_scores = x
                 scores.append(block_scores)
             hidden_states.append(x)
 
-        outputs = {"sequence_output": x, "pooled_output": self.pooler(_masks.first_real(x, mask))}
+        first_tokens, sequence = layout.read(x)
+        outputs = {"sequence_output": sequence, "pooled_output": self.pooler(first_tokens)}
         if return_hidden_states:
-            outputs["hidden_states"] = [_masks.zero_padding(hidden_states[0], mask), *hidden_states[1:]]
+            outputs["hidden_states"] = [
+                _masks.zero_padding(hidden_states[0], layout.mask),
+                *hidden_states[1:],
+            ]
         if return_attention_scores:
             outputs["attention_scores"] = scores
         return outputs
+
+    def _embed(self, inputs: Mapping[str, Tensor], layout: Layout, training: bool) -> Tensor:
+        def look_up(embedding: keras.layers.Embedding, name: str, remedy: str) -> Tensor:
+            ids = inputs[name] if name in inputs else ops.zeros_like(inputs["token_ids"])
+            ids, outside = _checks.indices(
+                _masks.zero_padding(ids, layout.mask), embedding.input_dim, name, remedy
+            )
+            return _checks.nan_where(outside, embedding(ids))
+
+        x = look_up(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
+        x = x + look_up(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
+        x = self.position_embedding(x, mask=layout.mask, positions=layout.packed_positions())
+        return self.embedding_dropout(self.embedding_norm(x), training=training)
 
     def get_config(self) -> Config:
         sizes = ("vocabulary_size", "num_layers", "num_heads", "hidden_dim", "intermediate_dim")
@@ -204,24 +221,3 @@ class BertEncoder(EncoderBase):
             "activation": keras.activations.serialize(self.activation),
             "position_initializer": keras.initializers.serialize(self.position_initializer),
         }
-
-
-def _check_inputs(inputs: Any) -> None:
-    if not isinstance(inputs, Mapping) or "token_ids" not in inputs or set(inputs) - set(_INPUT_KEYS):
-        received = f"the keys {list(inputs)}" if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
-        raise ValueError(
-            f"BERT takes a dictionary with 'token_ids', and optionally {list(_INPUT_KEYS[1:])}, as "
-            f"`tokenizer(texts)` returns it. Received {received}."
-        )
-    shapes = {key: tuple(inputs[key].shape) for key in _INPUT_KEYS[:3] if key in inputs}
-    if not all(
-        len(shape) == 2 and _checks.shapes_agree(shape, shapes["token_ids"]) for shape in shapes.values()
-    ):
-        raise ValueError(f"BERT's inputs need one shape, (batch, time). Received {shapes}.")
-
-
-def _embed(
-    embedding: keras.layers.Embedding, ids: Tensor, mask: Tensor | None, name: str, remedy: str
-) -> Tensor:
-    ids, outside = _checks.indices(_masks.zero_padding(ids, mask), embedding.input_dim, name, remedy)
-    return _checks.nan_where(outside, embedding(ids))

@@ -19,7 +19,7 @@ from keras_seqlab.optimizers import BertAdam
 class BertPretrainer(PretrainerBase):
     """Trains an encoder to fill in masked tokens (MLM) and to tell whether a sentence comes next (NSP).
 
-        loss = mean over the chosen tokens of the MLM cross-entropy + mean over rows of the NSP one
+        loss = mean over the chosen tokens of the MLM cross-entropy + mean over pairs of the NSP one
 
     `compile()` supplies that loss, both accuracies and `BertAdam`, wherever you give none.
 
@@ -35,6 +35,7 @@ class BertPretrainer(PretrainerBase):
 
     Returns:
         Logits: `mlm`, (batch, positions, vocabulary), and `nsp`, (batch, 2), where class 0 is "is next".
+        For packed rows, `nsp` is (batch, examples, 2).
 
     Example:
         >>> model = ksl.models.BertPretrainer(ksl.models.BertEncoder.from_size("tiny", vocabulary_size=100))
@@ -69,12 +70,14 @@ class BertPretrainer(PretrainerBase):
         self.build()
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> dict[str, Tensor]:
+        chosen_only = isinstance(inputs, Mapping) and "mask_positions" in inputs
         if not self.next_sentence:
-            sequence = self._encode_tokens(inputs, training)
-            return {"mlm": self.mlm_head(sequence, mask_positions=inputs.get("mask_positions"))}
-        encoded = self.encoder(inputs, training=training)
+            return {
+                "mlm": self.mlm_head(self._encode_tokens(inputs, training, at_mask_positions=chosen_only))
+            }
+        encoded = self.encoder(inputs, training=training, at_mask_positions=chosen_only)
         return {
-            "mlm": self.mlm_head(encoded["sequence_output"], mask_positions=inputs.get("mask_positions")),
+            "mlm": self.mlm_head(encoded["sequence_output"]),
             "nsp": self.nsp_head(encoded["pooled_output"]),
         }
 

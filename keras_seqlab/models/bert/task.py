@@ -27,15 +27,17 @@ class BertTask(Pretrained):
         super().__init__(**kwargs)
         self.encoder = encoder
 
-    def _encode_tokens(self, inputs: Mapping[str, Tensor], training: bool) -> Tensor:
+    def _encode_tokens(self, inputs: Mapping[str, Tensor], training: bool, **options: bool) -> Tensor:
         """The sequence output with its mask, for a head that does not read the pooler."""
-        outputs = self.encoder(inputs, training=training)
+        outputs = self.encoder(inputs, training=training, **options)
         sequence = outputs["sequence_output"]
         if not training:
             return sequence
         # The pooler stays in the model for later tasks. A gradient of zero, rather than none, keeps Keras
         # from warning about it and PyTorch's distributed training from refusing it.
-        return _masks.attach(sequence + 0 * outputs["pooled_output"][:, None], _masks.attached_to(sequence))
+        return _masks.attach(
+            sequence + keras.ops.sum(0 * outputs["pooled_output"]), _masks.attached_to(sequence)
+        )
 
     def _linear_head(self, units: int) -> keras.Layer:
         head = keras.layers.Dense(
