@@ -1,7 +1,5 @@
-"""What every layer promises, on every backend."""
+"""What every layer promises, on every backend. A failure names its case as a subtest."""
 
-import contextlib
-import functools
 import json
 
 import keras
@@ -12,6 +10,17 @@ from keras import ops
 import keras_seqlab as ksl
 from tests.contract.cases import CASES
 from tests.contract.cases.case import FEATURES
+from tests.contract.models import (
+    PADDED,
+    X,
+    connect,
+    expected,
+    expected_probe,
+    masked_inputs,
+    probed,
+    side_by_side,
+    strictly,
+)
 from tests.helpers import (
     BACKEND,
     MASK,
@@ -20,201 +29,157 @@ from tests.helpers import (
     array,
     assert_close,
     compiling,
-    finite_differences,
     gradients,
-    normal,
-    randomize,
     run_python,
     with_filler,
 )
 
 pytestmark = pytest.mark.contract
+
+LAYERS = [name for name, case in CASES.items() if not case.slow]
+OPTIONS = [name for name, case in CASES.items() if case.slow]
 every_case = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * case.slow) for name, case in CASES.items()]
+    "names", [pytest.param(LAYERS, id="layers"), pytest.param(OPTIONS, id="options", marks=pytest.mark.slow)]
 )
 
-X = normal(*MASK.shape, FEATURES)
-PADDED = [with_filler(X, MASK), MASK]
 
-
-def build(name, masking=True):
-    """The layer in a model whose batch and time axes are unknown, and the model's random weights."""
-    x, mask = keras.Input((None, FEATURES)), keras.Input((None,), dtype="bool")
-    model = CASES[name].make_model([x, mask] if masking else x)
-    return model, randomize(model)
-
-
-def expected(name, weights, x, mask):
-    """The reference on each row without its padding, laid out as the layer's output."""
-    case = CASES[name]
-    rows = {row: case.reference(weights, x[row, real]) for row, real in enumerate(mask) if real.any()}
-    if rows[0].ndim == 1:
-        return np.array([rows.get(row, 0 * rows[0] + case.empty_row(weights)) for row in range(len(x))])
-    output_mask = case.output_mask(mask)
-    output = np.zeros((*output_mask.shape, *rows[0].shape[1:]))
-    output[output_mask] = np.concatenate(list(rows.values()))
-    return output
-
-
-@functools.cache
-def expected_gradients(name):
-    """A random direction in the outputs, and its gradients for the inputs and each trainable weight."""
-    x, (model, weights) = X.astype("float64"), build(name)
-    trained = [value for value, weight in zip(weights, model.weights, strict=True) if weight.trainable]
-    direction = normal(*expected(name, weights, x, MASK).shape, seed=2)
-    return direction, finite_differences(
-        lambda: (expected(name, weights, x, MASK) * direction).sum(), [x, *trained]
-    )
-
-
-@contextlib.contextmanager
-def dtype_policy(name):
-    keras.config.set_dtype_policy(name)
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy("float32")
-
-
-def test_every_layer_has_a_case():
-    covered = {type(case.make()) for case in CASES.values() if not case.slow}
+def test_every_layer_has_a_quick_case():
+    model = side_by_side(LAYERS, *masked_inputs())
     exported = {getattr(ksl.layers, name) for name in ksl.layers.__all__}
+    covered = {type(layer) for layer in model._flatten_layers()}
     assert {layer for layer in exported if isinstance(layer, type)} - covered == {ksl.layers.Recurrent}
 
 
 @every_case
-def test_outputs_without_a_mask(name):
-    model, weights = build(name, masking=False)
-    output = model(X)
-    assert_close(output, expected(name, weights, X, np.ones_like(MASK)))
-    assert all(size in (None, actual) for size, actual in zip(model.output.shape, output.shape, strict=True))
+def test_outputs_without_a_mask(names, subtests):
+    x = keras.Input((None, FEATURES))
+    model = side_by_side(names, x, x)
+    outputs = model.predict_on_batch(X)
+    for name in names:
+        with subtests.test(name):
+            assert_close(outputs[name], expected(name, X, np.ones_like(MASK)))
+            sizes = zip(model.output[name].shape, outputs[name].shape, strict=True)
+            assert all(promised in (None, actual) for promised, actual in sizes)
 
 
 @every_case
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_padding_changes_nothing_and_the_mask_goes_on(name):
-    model, weights = build(name)
-    output = model(PADDED)
-    assert_close(output, expected(name, weights, X, MASK))
+def test_padding_and_masks_at_unknown_sizes_after_saving(names, subtests, tmp_path):
+    side_by_side(names, *masked_inputs(), report_masks=True).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras", {"ReadMask": ReadMask})
+    # The second call makes TensorFlow trace with both sizes unknown.
+    for rows, steps in ((5, 5), (3, 4)):
+        x, mask = PADDED[:rows, :steps], MASK[:rows, :steps]
+        with strictly():
+            outputs = model.predict_on_batch([x, mask])
+        for name in names:
+            with subtests.test(name, shape=x.shape):
+                assert_close(outputs[name], expected(name, x, mask))
+                if outputs[name].ndim > 2:
+                    assert_close(outputs[f"{name}_mask"], CASES[name].output_mask(mask))
+
+
+class Total(keras.losses.Loss):
+    def call(self, _, scores):
+        return ops.sum(scores)
+
+
+def fit_runs():
+    """`torch.compile` traces Keras for many seconds a layer, so there the quick run compiles few cases."""
+    slow = pytest.mark.slow
+    if BACKEND == "torch":
+        yield pytest.param(LAYERS, False, False, id="layers-uncompiled")
+        yield pytest.param([name for name in LAYERS if CASES[name].always_compile], True, False, id="few")
+        yield pytest.param(["brnn", "encoder"], True, True, id="generated-code", marks=slow)
+    yield pytest.param(LAYERS, True, False, id="layers", marks=[slow] * (BACKEND == "torch"))
+    yield pytest.param(OPTIONS, True, False, id="options", marks=slow)
+
+
+@pytest.mark.parametrize(("names", "jit_compile", "generate_code"), list(fit_runs()))
+def test_outputs_and_gradients_under_fit(names, jit_compile, generate_code, subtests):
+    model, probes = probed(names)
+    before = [[array(weight) for weight in probe.trainable_weights] for probe in probes]
+    model.compile(keras.optimizers.SGD(1.0), Total(), jit_compile=jit_compile)
+    assert model.jit_compile == jit_compile
+    with compiling(generate_code):
+        model.fit([PADDED, MASK], np.zeros(len(X)), shuffle=False, verbose=0)
+    for probe, olds in zip(probes, before, strict=True):
+        with subtests.test(probe.name):
+            steps = [old - array(new) for old, new in zip(olds, probe.trainable_weights, strict=True)]
+            assert_close(steps, expected_probe(probe.name))
+
+
+def differentiated(names, training):
+    """Each probe, with the gradients that the framework itself finds for its weights."""
+    model, probes = probed(names)
+    found = gradients(lambda x: ops.sum(model([x, ops.array(MASK)], training=training)), model, PADDED)
+    by_weight = dict(zip(map(id, model.trainable_weights), found[1:], strict=True))
+    return [(probe, [by_weight[id(weight)] for weight in probe.trainable_weights]) for probe in probes]
+
+
+@pytest.mark.slow
+def test_outputs_and_gradients_outside_training(subtests):
+    for probe, found in differentiated(CASES, training=False):
+        with subtests.test(probe.name):
+            assert_close(found, expected_probe(probe.name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_an_eager_call(name):
+    model = connect(name, *masked_inputs())
+    with strictly():
+        output = model([PADDED, MASK])
+    assert_close(output, expected(name, X, MASK))
     if len(output.shape) > 2:
         assert_close(ReadMask()(output), CASES[name].output_mask(MASK))
 
 
-@every_case
-def test_gradients_with_nan_as_filler(name):
-    model, _ = build(name)
-    direction, wanted = expected_gradients(name)
-    found = gradients(
-        lambda x: ops.sum(ops.multiply(model([x, ops.array(MASK)]), direction)), model, PADDED[0]
-    )
-    assert_close(found, wanted)
-
-
-def compiled_cases():
-    """`torch.compile` needs a quarter of a minute for any Keras model, so there most cases are `slow`."""
-    for name, case in CASES.items():
-        is_slow = case.slow or (BACKEND == "torch" and not case.always_compile)
-        yield pytest.param(name, False, id=name, marks=[pytest.mark.slow] * is_slow)
-    for name in ("brnn", "encoder") if BACKEND == "torch" else ():
-        yield pytest.param(name, True, id=f"{name}-generated-code", marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("name", "generate_code"), list(compiled_cases()))
-def test_compiled_fit_follows_the_gradient(name, generate_code):
-    layer_model, weights = build(name)
-    direction, (_, *wanted) = expected_gradients(name)
-    model = keras.Model(layer_model.inputs, Scale()(layer_model.output))
-    model.compile(keras.optimizers.SGD(1.0), DotProduct(), jit_compile=True)
-    assert model.jit_compile
-    with compiling(generate_code):
-        model.fit(PADDED, direction, shuffle=False, verbose=0)
-    pairs = zip([*weights, 1.0], model.weights, strict=True)
-    steps = [old - array(weight) for old, weight in pairs if weight.trainable]
-    assert_close(steps, [*wanted, (expected(name, weights, X, MASK) * direction).sum()])
+@pytest.fixture
+def half_precision(request):
+    keras.config.set_dtype_policy(f"mixed_{request.param}")
+    yield request.param
+    keras.config.set_dtype_policy("float32")
 
 
 @every_case
-def test_unknown_batch_and_time_axes(name):
-    model, weights = build(name)
-    # The second call makes TensorFlow trace with both sizes unknown.
-    for rows, steps in ((5, 5), (3, 4)):
-        x, mask = PADDED[0][:rows, :steps], MASK[:rows, :steps]
-        assert_close(model.predict_on_batch([x, mask]), expected(name, weights, x, mask))
+@pytest.mark.parametrize(
+    ("half_precision", "tolerance"),
+    [("bfloat16", 0.08), pytest.param("float16", 0.01, marks=pytest.mark.slow)],
+    indirect=["half_precision"],
+)
+def test_mixed_precision(names, half_precision, tolerance, subtests):
+    for probe, (output, *found) in differentiated(names, training=True):
+        with subtests.test(probe.name):
+            wanted_output, *wanted = expected_probe(probe.name)
+            assert_close(output, wanted_output, tolerance)
+            found, wanted = (np.concatenate([part.ravel() for part in parts]) for parts in (found, wanted))
+            assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)
+            assert probe.output_dtype == probe.model.output.dtype
+            assert probe.output_dtype == CASES[probe.name].output_dtype(half_precision)
+            assert {weight.dtype for weight in probe.weights} == {"float32"}
 
 
-class Scale(keras.Layer):
-    """Gives the layers that have no weights something to train."""
-
-    def build(self, shape):
-        self.factor = self.add_weight(shape=(), initializer="ones")
-
-    def call(self, x):
-        return x * self.factor
-
-    def compute_mask(self, inputs, previous_mask):
-        return None
-
-    def compute_output_shape(self, shape):
-        return shape
-
-
-class DotProduct(keras.losses.Loss):
-    def call(self, direction, output):
-        return ops.sum(direction * output)
-
-
-@every_case
-@pytest.mark.parametrize(("policy", "tolerance"), [("mixed_bfloat16", 0.08), ("mixed_float16", 0.01)])
-def test_mixed_precision(name, policy, tolerance):
-    with dtype_policy(policy):
-        model, weights = build(name)
-    direction, wanted = expected_gradients(name)
-    outputs = []
-
-    def score(x):
-        outputs.append(model([x, ops.array(MASK)]))
-        return ops.sum(ops.multiply(ops.cast(outputs[-1], "float32"), direction))
-
-    found = np.concatenate([gradient.ravel() for gradient in gradients(score, model, PADDED[0])])
-    wanted = np.concatenate([gradient.ravel() for gradient in wanted])
-    assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)
-    assert keras.backend.standardize_dtype(outputs[0].dtype) == model.output.dtype
-    assert model.output.dtype == CASES[name].output_dtype(policy.removeprefix("mixed_"))
-    assert {weight.dtype for weight in model.weights} <= {"float32"}
-    assert_close(model.predict_on_batch(PADDED), expected(name, weights, X, MASK), tolerance)
-
-
-@every_case
-def test_config_and_file_round_trip(name, tmp_path):
+@pytest.mark.parametrize("name", CASES)
+def test_config_round_trip(name):
     layer = CASES[name].make()
     config = layer.get_config()
     assert type(layer).from_config(json.loads(json.dumps(config))).get_config() == config
 
-    model, weights = build(name)
-    model.save(tmp_path / "model.keras")
-    assert_close(keras.saving.load_model(tmp_path / "model.keras")(PADDED), expected(name, weights, X, MASK))
-
 
 LOAD_AND_RUN = """
-import pathlib, sys
 import keras, keras_seqlab, numpy as np
-folder = pathlib.Path(sys.argv[1])
-for path in folder.glob("*.keras"):
-    model = keras.saving.load_model(path)
-    np.save(path.with_suffix(".npy"), model.predict_on_batch(np.load(folder / "x.npy")))
+np.savez("outputs.npz", **keras.saving.load_model("model.keras").predict_on_batch(np.load("x.npy")))
 """
 
 
-@pytest.mark.parametrize("slow", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_files_load_on_another_backend(slow, tmp_path):
-    cases = {name: case for name, case in CASES.items() if case.slow == slow}
+@every_case
+def test_a_file_loads_on_another_backend(names, subtests, tmp_path):
+    x = keras.Input((None, FEATURES))
+    side_by_side(names, x, keras.layers.Masking()(x)).save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", with_filler(X, MASK, 0))
-    wanted = {}
-    for name, case in cases.items():
-        x = keras.Input((None, FEATURES))
-        model = keras.Model(x, case.call(case.make(), keras.layers.Masking()(x)))
-        wanted[name] = expected(name, randomize(model), X, MASK)
-        model.save(tmp_path / f"{name}.keras")
-    definitions = "".join(case.definition for case in cases.values())
-    run_python("-c", definitions + LOAD_AND_RUN, tmp_path, backend=NEXT_BACKEND)
-    assert_close({name: array(np.load(tmp_path / f"{name}.npy")) for name in cases}, wanted)
+    definitions = "".join(CASES[name].definition for name in names)
+    run_python("-c", definitions + LOAD_AND_RUN, backend=NEXT_BACKEND, cwd=tmp_path)
+    with np.load(tmp_path / "outputs.npz") as outputs:
+        for name in names:
+            with subtests.test(name):
+                assert_close(outputs[name], expected(name, X, MASK))

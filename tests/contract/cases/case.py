@@ -3,10 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 
-import keras
-
-from tests.helpers import AttachMask
-
 FEATURES = 4
 
 
@@ -21,11 +17,6 @@ class Case:
     empty_row: Callable = lambda weights: 0  # for layers that return one vector a row
     output_dtype: Callable = lambda compute_dtype: compute_dtype
     always_compile: bool = False
-    slow: bool = False
+    slow: bool = False  # an option of a layer that has a quick case too
+    random_in_training: bool = False
     definition: str = ""  # what a new process must run to know a layer that is not the package's
-
-    def make_model(self, inputs):
-        """`inputs` is the sequences, or a list of the sequences and their mask."""
-        return keras.Model(
-            inputs, self.call(self.make(), AttachMask()(inputs) if isinstance(inputs, list) else inputs)
-        )

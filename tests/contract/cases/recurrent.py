@@ -12,7 +12,9 @@ from tests.reference import recurrent
 
 def sequence_case(cell, reference, *, units=3, **options):
     return Case(
-        lambda: cell(units, return_sequences=True, **options), lambda weights, xs: reference(weights, xs)[0]
+        lambda: cell(units, return_sequences=True, **options),
+        lambda weights, xs: reference(weights, xs)[0],
+        random_in_training="cell_zoneout" in options,
     )
 
 
@@ -41,28 +43,14 @@ def subsample_case(factor, mode):
 
 
 CASES = {
-    "lstm": sequence_case(layers.LSTM, lstm()),
-    "peephole": sequence_case(layers.PeepholeLSTM, lstm(peepholes="ifo")),
-    "coupled": sequence_case(layers.CoupledLSTM, lstm(coupled=True)),
     "coupled_peephole_last_learned_start": Case(
         lambda: layers.CoupledLSTM(3, peepholes=True, learn_initial_state=True),
         lambda weights, xs: recurrent.lstm(weights, xs, coupled=True, peepholes="fo", learned=True)[0][-1],
-    ),
-    "lstm_backwards_without_bias": Case(
-        lambda: layers.LSTM(3, return_sequences=True, go_backwards=True, use_bias=False),
-        lambda weights, xs: recurrent.lstm(weights, xs[::-1], bias=False)[0],
-        output_mask=lambda mask: mask[:, ::-1],
     ),
     "brnn": Case(
         lambda: layers.BRNN(layers.PeepholeLSTM(2, return_sequences=True)),
         lambda weights, xs: np.hstack(recurrent.bidirectional(lstm(peepholes="ifo"), weights, xs)),
         always_compile=True,
-    ),
-    "brnn_stock_last_sum": Case(
-        lambda: layers.BRNN(keras.layers.LSTM(2), merge_mode="sum"),
-        lambda weights, xs: (
-            recurrent.lstm(weights[:3], xs)[0][-1] + recurrent.lstm(weights[3:], xs[::-1])[0][-1]
-        ),
     ),
     "lstm_every_option": sequence_case(
         layers.LSTM,
@@ -95,6 +83,20 @@ CASES = {
 
 # The options one at a time, and each cell in both directions.
 FURTHER_CASES = {
+    "lstm": sequence_case(layers.LSTM, lstm()),
+    "peephole": sequence_case(layers.PeepholeLSTM, lstm(peepholes="ifo")),
+    "coupled": sequence_case(layers.CoupledLSTM, lstm(coupled=True)),
+    "lstm_backwards_without_bias": Case(
+        lambda: layers.LSTM(3, return_sequences=True, go_backwards=True, use_bias=False),
+        lambda weights, xs: recurrent.lstm(weights, xs[::-1], bias=False)[0],
+        output_mask=lambda mask: mask[:, ::-1],
+    ),
+    "brnn_stock_last_sum": Case(
+        lambda: layers.BRNN(keras.layers.LSTM(2), merge_mode="sum"),
+        lambda weights, xs: (
+            recurrent.lstm(weights[:3], xs)[0][-1] + recurrent.lstm(weights[3:], xs[::-1])[0][-1]
+        ),
+    ),
     "full_peepholes": sequence_case(layers.PeepholeLSTM, lstm(peepholes="ifo"), peephole_mode="full"),
     "forget_peephole": sequence_case(layers.LSTM, lstm(peepholes="f"), peepholes="forget"),
     "layer_norm": sequence_case(layers.LSTM, lstm(layer_norm=True), units=6, layer_norm=True),

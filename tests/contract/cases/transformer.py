@@ -25,6 +25,7 @@ CASES = {
     "encoder_pre_norm": Case(
         lambda: layers.TransformerEncoder(5, 2, normalize_first=True, activation="gelu"),
         partial(transformer.encoder_block, normalize_first=True, activation=transformer.gelu),
+        slow=True,
     ),
     "masked_lm_head": Case(
         lambda: layers.MaskedLMHead(keras.layers.ReversibleEmbedding(7, 5)), transformer.masked_lm_head
