@@ -15,7 +15,7 @@ def staged(folder: PathLike) -> Iterator[Path]:
 
     If the block raises, `folder` stays as it was, and is not created. Other files in it are kept.
     """
-    folder = Path(folder).resolve()
+    folder = Path(folder).expanduser().resolve()
     # A rename is atomic only within one file system, so stage as near to the target as possible.
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir():

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -22,6 +23,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         _, owner, model, _, revision, filename = self.path.split("/")
+        if owner == "silent":  # the connection closes without an answer
+            return b""
         content = REVISIONS.get(revision, b"")
         digest = hashlib.sha1(content).hexdigest()
         if (revision, filename) in MODEL_FILES and model == "bert":
@@ -35,6 +38,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         headers = {"X-Error-Code": code, "X-Repo-Commit": digest, "ETag": hashlib.sha1(content).hexdigest()}
         if owner == "mirror" and status != 200:
             status, headers = 403 if status == 401 else status, {}
+        if owner == "down":
+            status, headers = 503, {}
         body = content if status == 200 else b""
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
@@ -114,6 +119,13 @@ def test_offline_a_file_never_fetched_differs_from_one_known_to_be_missing(monke
 def test_what_cannot_be_fetched_is_named(name, revision, error, message):
     with pytest.raises(error, match=message):
         WordPieceTokenizer.from_pretrained(name, revision=revision)
+
+
+@pytest.mark.parametrize("name", ["silent/bert", "down/bert"])
+def test_a_hub_that_does_not_answer_is_named(name, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between its retries
+    with pytest.raises(ConnectionError, match=f"'config.json' of '{name}'.*out of reach"):
+        BertEncoder.from_pretrained(name)
 
 
 def test_a_local_folder(tmp_path):

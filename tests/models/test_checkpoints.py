@@ -236,6 +236,15 @@ def test_unusable_checkpoints_are_named(folder, spoil, message):
         BertPretrainer.from_pretrained(folder)
 
 
+def test_a_checkpoints_own_code_is_named_and_not_run(folder):
+    expected = BertPretrainer.from_pretrained(folder)
+    (folder / "custom.py").write_text("raise SystemExit('the checkpoint ran its code')")
+    edit_config(folder, auto_map={"AutoConfig": "custom.Config", "AutoModel": "custom.Model"})
+    with pytest.warns(UserWarning, match="code of its own.*never run") as caught:
+        assert_same_weights(BertPretrainer.from_pretrained(folder), expected)
+    assert caught.pop(UserWarning).filename == __file__
+
+
 def test_a_failed_save_leaves_the_folder_as_it_was(folder, monkeypatch):
     model = load_quietly(BertEncoder, folder)
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -300,6 +309,7 @@ def test_lora_trains_alone_and_is_merged_on_export(folder, peer, tmp_path):
     assert array(model.encoder.blocks[0].output_dense.lora_kernel_a).all()
 
 
+@pytest.mark.slow
 def test_pretraining_goes_on_from_a_checkpoint_with_whole_words(folder, peer):
     corpus = ksl.data.Corpus.from_texts(["The cats sat. Unbelievable dogs sat.", "New York cafes. Who sat?"])
     options = {"sequence_length": POSITIONS, "batch_size": 2, "mask_rate": 0.3, "verbose": False}

@@ -9,13 +9,14 @@ import transformers
 
 import keras_seqlab as ksl
 from keras_seqlab.models import BertClassifier, BertEncoder, BertPretrainer, BertSpanExtractor, BertTagger
+from tests.docs import code_blocks
 from tests.helpers import ROOT, array, run_python
 from tests.models.peers import TOKENIZER, load_quietly, reopen, run_peer
 
 pytestmark = pytest.mark.slow
 
 TEXTS = ["Ada Lovelace left Zürich.", "图书馆 [MASK]"]
-PAIRS = ["Who left?", "Unbelievable"]
+PAIRS = ["Who left? " + " ".join(f"Train {n} goes to Paris at noon." for n in range(12)), "Unbelievable"]
 # Our class, its counterpart, and the head's outputs under our names and theirs
 PRETRAINER = (
     BertPretrainer,
@@ -42,7 +43,7 @@ def test_outputs_equal_transformers_and_again_after_export(name, tmp_path):
     tokenizer, model = ksl.data.WordPieceTokenizer.from_pretrained(name), kind.from_pretrained(name)
     assert (model.loading_report.fresh, model.loading_report.unused) == ((), ())
     x = tokenizer(TEXTS, PAIRS)
-    ours = model(x)
+    ours = model.predict_on_batch(x)
     ours = ours if isinstance(ours, dict) else {"logits": ours}
     if kind is not BertEncoder:
         ours["sequence_output"] = model.encoder(x)["sequence_output"]
@@ -140,3 +141,21 @@ def test_the_question_example(tmp_path, tiny):
     result = run_python(ROOT / "examples" / "answer_questions.py", *files, *tiny, cwd=tmp_path)
     assert "Exact answers: 100.0% of 1" in result.stdout
     assert "'New York' at 14-22" in result.stdout
+
+
+@pytest.mark.filterwarnings("ignore:.*(start fresh|go unused)")
+@pytest.mark.parametrize("page", ["checkpoints.md", "classifying.md", "entities.md", "questions.md"])
+def test_the_manuals_code_runs_on_a_tiny_model(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encoder = BertEncoder(TOKENIZER.vocabulary_size, 1, 2, 8, 8, max_sequence_length=128)
+    BertTagger(encoder, labels=["O", "B-x", "I-x"]).save_pretrained("tiny", tokenizer=TOKENIZER)
+    (tmp_path / "corpus.txt").write_text("The cats sat. Who sat?\n\nNew York cafes. The dogs sat.\n" * 4)
+    for name in ("train.conll", "dev.conll"):
+        (tmp_path / name).write_text("New B-x\nYork I-x\nsat O\n\ncats O\n")
+    texts = ["The cats sat.", "New York"]
+    names = {"texts": texts, "labels": ["pets", "places"], "query": "Who?", "passages": texts}
+    names |= {"questions": ["Who?", "Who sat?"], "spans": [(4, 8), None]}
+    for block in code_blocks(page):
+        if "keras_hub" not in block:  # test_keras_hub.py makes those calls
+            exec(re.sub(r'name = "\S+/\S+"', 'name = "tiny"', block), names)
+    assert np.isfinite(names["model"].history.history["loss"]).all()

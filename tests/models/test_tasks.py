@@ -144,6 +144,7 @@ def test_the_tagger_reads_and_learns_each_words_first_piece(tmp_path):
     assert_close(logs, {"accuracy": np.mean((best == y)[firsts]), "loss": expected.loss.item()})
 
 
+@pytest.mark.slow
 def test_a_crf_on_the_tagger_sees_one_step_a_word(tmp_path):
     peer = make_peer("BertForTokenClassification", id2label=TAGS)
     tagger = convert(peer, BertTagger, tmp_path)

@@ -1,5 +1,6 @@
 """config.json to the encoder's arguments, and back."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -54,6 +55,12 @@ def check_is_bert(config: Config, source: PathLike) -> None:
         raise ValueError(
             f"'{source}' has the activation {config['hidden_act']!r}. Choose a checkpoint with one of "
             f"{list(_ACTIVATIONS)}."
+        )
+    if config.get("auto_map"):
+        warnings.warn(
+            f"'{source}' comes with code of its own (`auto_map`), which is never run. It loads as a plain "
+            "BERT, so its outputs may differ from its authors'.",
+            stacklevel=4,
         )
 
 
