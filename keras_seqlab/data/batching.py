@@ -197,7 +197,7 @@ class _WithMask(keras.Model):
     """Returns a model's output and then its mask, if it has one, which `predict` would drop."""
 
     def __init__(self, model: keras.Model) -> None:
-        super().__init__(autocast=False)
+        super().__init__(name="with_mask", autocast=False)  # TensorFlow refuses a name that starts with "_"
         self.model = model
         self.run_eagerly, self.jit_compile = model.run_eagerly, model.jit_compile
         self.supports_masking = True
