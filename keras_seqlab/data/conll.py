@@ -121,6 +121,11 @@ def read_conll(
             raise ValueError(f"'{path}' is CoNLL-U, whose first column is no word. Use `read_conllu`.")
         width = Counter(len(columns) for _, columns in rows).most_common(1)[0][0]
         _check_width(path, rows, width)
+        if width > 1 and all(re.fullmatch('".*"', column) for _, columns in rows for column in columns):
+            raise ValueError(
+                f"'{path}', line {rows[0][0]}: the columns stand in quotes, which would count as part of "
+                "each word and tag. Save the file without quoting."
+            )
         wanted = [word_column] if tag_column is None else [word_column, tag_column]
         if len({column % width for column in wanted if -width <= column < width}) < len(wanted):
             raise ValueError(
@@ -164,11 +169,6 @@ def _header(path: PathLike, rows: list[_Row]) -> tuple[int, int, int] | None:
         words = [place for place, title in enumerate(titles) if title in _WORD_TITLES]
         tags = [place for place, title in enumerate(titles) if title in _TAG_TITLES]
         if words and tags and len(columns) == len(rows[-1][1]):
-            if columns[words[0]].startswith('"'):
-                raise ValueError(
-                    f"'{path}', line {number}: the columns stand in quotes, which would count as part of "
-                    "each word. Save the file without quoting."
-                )
             return number, words[0], tags[-1]
     return None
 

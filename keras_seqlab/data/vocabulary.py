@@ -1,5 +1,6 @@
 """Ids for whole words and for their characters."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -15,7 +16,7 @@ class Vocabulary:
     """Numbers the words of a training text, and their characters. Id 0 is padding.
 
     A word that is not listed counts as its lower-case form, or else as one of two unknown words: with a
-    capital or without.
+    capital or without. An accent counts the same whether it is composed with its letter or not.
 
     Args:
         sentences: Lists of words. The same ones always give the same ids.
@@ -33,7 +34,7 @@ class Vocabulary:
     """
 
     def __init__(self, sentences: Iterable[Iterable[str]], *, lowercase: bool = False) -> None:
-        words = [word for sentence in _checked(sentences) for word in sentence]
+        words = [word for sentence in _composed(sentences) for word in sentence]
         self._lowercase = lowercase
         counts = Counter(map(str.lower, words) if lowercase else words)
         listed = sorted(counts)
@@ -52,7 +53,7 @@ class Vocabulary:
             word = word.lower() if self._lowercase else word
             return self._words.get(word) or self._words.get(word.lower()) or _unknown(word)
 
-        return [np.array([*map(look_up, sentence)], np.int32) for sentence in _checked(sentences)]
+        return [np.array([*map(look_up, sentence)], np.int32) for sentence in _composed(sentences)]
 
     def characters(self, sentences: Iterable[Iterable[str]], *, width: int = 16) -> list[np.ndarray]:
         """Each sentence's character ids: (words, width).
@@ -66,7 +67,7 @@ class Vocabulary:
             del ids[width // 2 : max(len(ids) - (width + 1) // 2, 0)]
             return ids + [_PADDING] * (width - len(ids))
 
-        return [np.array([*map(spell, words)], np.int32).reshape(-1, width) for words in _checked(sentences)]
+        return [np.array([*map(spell, words)], np.int32).reshape(-1, width) for words in _composed(sentences)]
 
     def hide_rare(self, ids: np.ndarray, rng: np.random.Generator, *, strength: float = 0.5) -> np.ndarray:
         """Makes a word seen `n` times unknown with probability `strength / (strength + n)`.
@@ -81,5 +82,8 @@ def _unknown(word: str) -> int:
     return _UNKNOWN_CAPITAL if word[:1].isupper() else _UNKNOWN
 
 
-def _checked(sentences: Iterable[Iterable[str]]) -> list[list[str]]:
-    return [_checks.strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]
+def _composed(sentences: Iterable[Iterable[str]]) -> list[list[str]]:
+    return [
+        [unicodedata.normalize("NFC", word) for word in _checks.strings(f"sentences[{index}]", words)]
+        for index, words in enumerate(sentences)
+    ]

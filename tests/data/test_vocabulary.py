@@ -45,3 +45,9 @@ def test_rare_words_are_hidden_more_often_and_padding_never():
 def test_sentences_must_be_split_into_words():
     with pytest.raises(TypeError, match=r"`sentences\[0\]` must be a list of strings"):
         Vocabulary(["a cat"])
+
+
+def test_a_decomposed_accent_is_the_same_word():
+    vocabulary, forms = Vocabulary([["caf\u00e9"]]), [["caf\u00e9"], ["cafe\u0301"]]
+    np.testing.assert_array_equal(*vocabulary.words(forms))
+    np.testing.assert_array_equal(*vocabulary.characters(forms))
