@@ -16,7 +16,7 @@ SPELLING = 12  # characters kept of each word, with a mark at either end
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 for split in ("train", "dev", "test"):
     parser.add_argument(split, type=Path, help="a *.conllu file, or a word and its tag on each line")
-parser.add_argument("--epochs", type=int, default=14)
+parser.add_argument("--epochs", type=int, help="6 with --no-characters, and 10 without")
 parser.add_argument("--no-characters", action="store_true", help="read whole words alone")
 parser.add_argument("--no-crf", action="store_true", help="give each word a softmax of its own")
 parser.add_argument("--tags", nargs="+", help="all the tags, if the training file lacks some")
@@ -66,7 +66,8 @@ x = keras.layers.Dropout(0.3)(x)
 x = keras.layers.Dense(len(tags))(x)
 model = keras.Model(inputs, x if args.no_crf else ksl.layers.CRF(len(tags))(x))
 
-rate = keras.optimizers.schedules.CosineDecay(4e-3, args.epochs * len(train_data))
+epochs = args.epochs or (6 if args.no_characters else 10)
+rate = keras.optimizers.schedules.CosineDecay(4e-3, epochs * len(train_data))
 model.compile(
     keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99),
     ksl.losses.TokenCrossentropy() if args.no_crf else ksl.losses.CRF(),
@@ -75,7 +76,7 @@ scores = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.label_accuracy])
 keep_best = keras.callbacks.EarlyStopping(
     "val_label_accuracy", mode="max", patience=6, restore_best_weights=True
 )
-model.fit(train_data, epochs=args.epochs, callbacks=[scores, keep_best], verbose=2)
+model.fit(train_data, epochs=epochs, callbacks=[scores, keep_best], verbose=2)
 
 decode = ksl.decoding.argmax if args.no_crf else ksl.decoding.viterbi
 predictions = ksl.data.BucketedDataset(encode(test), labels=tags, lengths=2).predict(model, decode=decode)

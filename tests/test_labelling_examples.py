@@ -9,7 +9,7 @@ from scipy.io import wavfile
 
 import keras_seqlab as ksl
 from tests.docs import code_blocks, run_blocks
-from tests.helpers import ROOT
+from tests.helpers import BACKEND, ROOT
 
 # In IOB1, which the CRF's rules forbid until the example has converted it.
 TAGGED = "Ada I-person\nLovelace I-person\nleft O\n\nVisit O\nLondon I-place\ntoday O\n\n"
@@ -19,7 +19,7 @@ TAGGED = "Ada I-person\nLovelace I-person\nleft O\n\nVisit O\nLondon I-place\nto
 def run(monkeypatch, capsys, tmp_path):
     def run_example(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path)
@@ -36,7 +36,10 @@ def record(path, pitch, rate=8000, channels=1):
 
 @pytest.mark.parametrize(
     "options",
-    [["--no-characters", "--no-crf"], pytest.param([], marks=pytest.mark.slow)],
+    [  # What takes the time is compiling, which PyTorch does not do.
+        pytest.param(["--no-characters", "--no-crf"], marks=[] if BACKEND == "torch" else pytest.mark.slow),
+        pytest.param([], marks=pytest.mark.slow),
+    ],
     ids=["words", "full"],
 )
 def test_tag_words(run, options):

@@ -139,24 +139,17 @@ def test_the_rules_and_the_loss_are_saved(tmp_path):
     assert_close(loss, row_losses(weights, SCORES, BIO).sum())
 
 
+@pytest.mark.slow
 def test_on_top_of_bert_with_one_tag_a_word():
     """The CRF sees only each word's first piece, so its transitions join words."""
-    dtypes = {"token_ids": "int32", "padding_mask": "bool", "first_pieces": "bool"}
+    dtypes = {"token_ids": "int32", "padding_mask": "bool", "word_mask": "bool"}
     inputs = {name: keras.Input((None,), dtype=dtype, name=name) for name, dtype in dtypes.items()}
-    encoded = ksl.models.BertEncoder(9, 1, 1, 4, 4)(
-        {key: inputs[key] for key in ("token_ids", "padding_mask")}
-    )
-    scores = keras.layers.Dense(3)(encoded["sequence_output"])
-    model = keras.Model(inputs, ksl.layers.CRF(3)(scores, mask=inputs["first_pieces"]))
+    tagger = ksl.models.BertTagger(ksl.models.BertEncoder(9, 1, 1, 4, 4), 3)
+    model = keras.Model(inputs, ksl.layers.CRF(3)(tagger(inputs)))
     weights = randomize(model)[-3:]
-    x = {
-        "token_ids": np.arange(25).reshape(5, 5) % 9,
-        "padding_mask": np.ones_like(MASK),
-        "first_pieces": MASK,
-    }
+    x = {"token_ids": np.arange(25).reshape(5, 5) % 9, "padding_mask": np.ones_like(MASK), "word_mask": MASK}
     model.compile("sgd", ksl.losses.CRF())
-    wanted = row_losses(weights, keras.Model(inputs, scores).predict_on_batch(x))
-    assert_close(model.test_on_batch(x, TAGS), wanted.mean())
+    assert_close(model.test_on_batch(x, TAGS), row_losses(weights, tagger.predict_on_batch(x)).mean())
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def test_known_answers():
     assert_close(losses[:3], [1.098612, 1.098612, 2.197225])
 
 
+@pytest.mark.slow
 def test_long_confident_rows_stay_precise():
     labels = np.random.default_rng(0).integers(1, 5, (2, 20))
     logits, mask = 5 * normal(2, 200, 5), np.arange(200) < np.array([[200], [90]])
