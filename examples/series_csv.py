@@ -1,9 +1,11 @@
 """Reads one column of numbers from a CSV file, for `forecast.py`."""
 
+import contextlib
 import csv
 import io
 import re
 import unicodedata
+from datetime import datetime
 from pathlib import Path
 
 Row = tuple[int, list[str]]  # the line's number and its cells
@@ -27,16 +29,11 @@ def read_series(path: Path, column: str, decimal: str | None = None, encoding: s
     if any(re.match(r"(grand )?(total|sum)\b", cell, re.I) for cell in set(last) - set(first)):
         raise ValueError(f"Line {line} looks like a total, not a step of the series. Remove it.")
 
-    for index in range(len(header)):
-        if all(re.match(r"\d{4}[-/]\d\d([-/]\d\d|$)", cells[index]) for _, cells in rows):
-            dates = [cells[index][:10] for _, cells in rows]
-            # Times within a day come in too many forms, so they only follow the direction of the days.
-            rows = sorted(rows[:: -1 if dates[0] > dates[-1] else 1], key=lambda row: row[1][index][:10])
-            break
     index = header.index(_plain(column).casefold())
     # In a file that commas separate, a point is the decimal mark.
     return _numbers(
-        {line: cells[index] for line, cells in rows}, decimal or ("." if separator == "," else ".,")
+        {line: cells[index] for line, cells in _oldest_first(rows, len(header))},
+        decimal or ("." if separator == "," else ".,"),
     )
 
 
@@ -64,6 +61,17 @@ def _table(text: str, column: str) -> tuple[str, list[str], list[Row]]:
     return table
 
 
+def _oldest_first(rows: list[Row], columns: int) -> list[Row]:
+    for index in range(columns):
+        if all(re.match(r"\d{4}[-/]\d\d([-/]\d\d|$)", cells[index]) for _, cells in rows):
+            # Rows of one date, and times in other forms than ISO's, follow the direction of the days.
+            rows = rows[:: -1 if rows[0][1][index][:10] > rows[-1][1][index][:10] else 1]
+            with contextlib.suppress(ValueError, TypeError):
+                return sorted(rows, key=lambda row: datetime.fromisoformat(row[1][index].replace("/", "-")))
+            return sorted(rows, key=lambda row: row[1][index][:10])
+    return rows
+
+
 def _numbers(cells: dict[int, str], decimal_marks: str) -> list[float]:
     readings, failures = [], []
     for mark in decimal_marks:
@@ -75,6 +83,8 @@ def _numbers(cells: dict[int, str], decimal_marks: str) -> list[float]:
             readings.append([float(re.sub(group, "", cell).replace(mark, ".")) for cell in cells.values()])
     if not readings:
         _, line = min(failures)
+        if not cells[line]:
+            raise ValueError(f"Line {line} has no value. Fill the gap, or remove the line.")
         raise ValueError(
             f"Line {line} holds {cells[line]!r}, where a number such as -1234.5 belongs. Correct it, or name "
             "the decimal mark with --decimal."

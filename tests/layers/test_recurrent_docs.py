@@ -77,9 +77,11 @@ def test_the_table_counts_each_cell_s_weights():
         '\ufeffReport\r\n\r\nday, Sales \r\n1,-1.5\r\n,\r\n2,"1,200"',
         "sales;day\n-1,5;1\n1.200,00;2\n",
         "day\tsales\n2024-01-02\t1.2e3\n2024-01-01\t−1.5\n",
+        "time,sales\n2024-01-01 10:00,1200\n2024-01-01 09:00,-1.5\n",
+        "time,sales\n2024/01/02 9am,1200\n2024/01/01 9am,-1.5\n",
         "sales\n-1,5\n1200\n",
     ],
-    ids=["clean", "spreadsheet", "decimal_comma", "newest_first", "lone_column"],
+    ids=["clean", "spreadsheet", "decimal_comma", "newest_first", "one_day", "other_times", "lone_column"],
 )
 def test_a_series_reads_the_same_however_it_was_saved(text, tmp_path):
     (tmp_path / "a.csv").write_bytes(text.encode())
@@ -91,6 +93,7 @@ def test_a_series_reads_the_same_however_it_was_saved(text, tmp_path):
     [
         ("day,units\n1,2\n", "No column is named 'sales'.*day,units"),
         ("day,sales\n1,2\n2,n/a\n", "Line 3 holds 'n/a'"),
+        ("day,sales\n1,2\n2,\n", "Line 3 has no value"),
         ("day,sales\n1,1,200\n", "Line 2 has more cells"),
         ("day;sales\n1;1.200\n", "Line 2.*1.2 or 1200.*--decimal"),
         ("day,sales\n1,2\nTotal,2\n", "Line 3 looks like a total"),
