@@ -32,16 +32,18 @@ KEYS = range(21, 109)  # the piano, in MIDI numbers
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("pieces", type=Path, help='JSON: "train", "valid" and "test", each a list of chord lists')
 parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
-parser.add_argument("--weights", type=int, default=150_000, help="the most weights that a model may have")
-parser.add_argument("--epochs", type=int, default=120)
-parser.add_argument("--learning-rate", type=float, default=5e-3)
-parser.add_argument("--weight-noise", type=float, default=0.05)
+parser.add_argument("--weights", type=int, default=100_000, help="the most weights that a model may have")
+parser.add_argument("--epochs", type=int, default=50)
+parser.add_argument("--learning-rate", type=float, default=1e-2)
+parser.add_argument("--weight-noise", type=float, default=0.075)
 parser.add_argument("--weight-decay", type=float, default=0.1)
-parser.add_argument("--input-dropout", type=float, default=0.1)
-parser.add_argument("--dropout", type=float, default=0.2)
+parser.add_argument("--recurrent-dropout", type=float, default=0.3)
+parser.add_argument("--output-dropout", type=float, default=0.3)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", type=Path, default=Path("output/compare_cells.png"))
 args = parser.parse_args()
+if min(args.weights, args.epochs) < 1:
+    parser.error("--weights and --epochs must each be at least 1.")
 
 
 def piano_roll(piece: list[list[int]]) -> np.ndarray:
@@ -61,13 +63,13 @@ def nats(keys: np.ndarray, logits: np.ndarray) -> np.ndarray:
 
 
 def build(cell: Callable, units: int) -> keras.Model:
+    layer = cell(units, return_sequences=True, recurrent_dropout=args.recurrent_dropout)
     return keras.Sequential(
         [
             keras.Input((None, len(KEYS) + 1)),
             keras.layers.Masking(),
-            keras.layers.Dropout(args.input_dropout),
-            ksl.layers.WeightNoise(cell(units, return_sequences=True), stddev=args.weight_noise),
-            keras.layers.Dropout(args.dropout),
+            ksl.layers.WeightNoise(layer, stddev=args.weight_noise),
+            keras.layers.Dropout(args.output_dropout),
             keras.layers.Dense(len(KEYS)),
         ]
     )
@@ -88,7 +90,10 @@ try:
     rolls = {part: [piano_roll(p) for p in pieces[part] if len(p) > 1] for part in ("train", "valid", "test")}
 except (OSError, ValueError, KeyError, TypeError) as error:
     parser.error(f'{args.pieces} must be JSON with "train", "valid" and "test" lists of pieces: {error!r}')
-valid, test = (batches(rolls[part], batch_size=19, lengths=2, shuffle=False) for part in ("valid", "test"))
+if empty := [part for part in rolls if not rolls[part]]:
+    parser.error(f"{args.pieces} has no piece of at least two chords in {empty}.")
+# One batch each, so that every step counts alike: Keras's means weigh a batch by its rows, not its steps.
+valid, test = (batches(rolls[part], batch_size=len(rolls[part]), lengths=1) for part in ("valid", "test"))
 # Starting from how often each key sounds saves the first epochs.
 frequencies = np.clip(np.concatenate(rolls["train"])[:, :-1].mean(axis=0), 1e-4, 1 - 1e-4)
 
@@ -98,18 +103,17 @@ for name in args.cells:
     units = widest(CELLS[name])
     started = time.process_time()
     keras.utils.set_random_seed(args.seed)
-    train = batches(rolls["train"], batch_size=8, seed=args.seed)
+    train = batches(rolls["train"], batch_size=8, lengths=2, seed=args.seed)
     model = build(CELLS[name], units)
     model.layers[-1].bias.assign(np.log(frequencies / (1 - frequencies)))
     rate = keras.optimizers.schedules.CosineDecay(args.learning_rate, args.epochs * len(train))
     optimizer = keras.optimizers.AdamW(rate, weight_decay=args.weight_decay, global_clipnorm=1.0)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
-    # The reported loss weighs all batches alike, and the metric all steps.
-    model.compile(optimizer, nats, metrics=[nats])
-    stop = keras.callbacks.EarlyStopping("val_nats", mode="min", patience=15, restore_best_weights=True)
+    model.compile(optimizer, nats)
+    stop = keras.callbacks.EarlyStopping(patience=15, restore_best_weights=True)
     history = model.fit(train, validation_data=valid, epochs=args.epochs, callbacks=[stop], verbose=0).history
 
-    curve, score = history["val_nats"], model.evaluate(test, return_dict=True, verbose=0)["nats"]
+    curve, score = history["val_loss"], model.evaluate(test, verbose=0)
     print(
         f"| {name} | {units} | {model.count_params():,} | {stop.best_epoch + 1} | {min(curve):.3f} "
         f"| {score:.3f} | {time.process_time() - started:.0f} |",
