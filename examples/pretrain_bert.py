@@ -5,12 +5,14 @@ python examples/pretrain_bert.py --corpus my_texts/       # a blank line ends a 
 """
 
 import argparse
+import math
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import keras
 import numpy as np
+import scipy.special
 
 import keras_seqlab as ksl
 
@@ -72,31 +74,30 @@ for rows, epochs, steps in phases:
     model.fit(rows, epochs=epochs, steps_per_epoch=steps, verbose=2 if epochs > 3 else "auto")
 
 # Score where the input shows [MASK]. At the other chosen positions, copying the input is often right.
-frequencies = (data.token_counts + 1) / (data.token_counts + 1).sum()
-batches = [held_out[index] for index in range(len(held_out))]
+batches = list(held_out)
 for x, _, weights in batches:
-    weights["mlm"] *= (
-        np.take_along_axis(x["token_ids"], x["mask_positions"], axis=1) == tokenizer.mask_token_id
-    )
+    shown = np.take_along_axis(x["token_ids"], x["mask_positions"], axis=1)
+    weights["mlm"] *= shown == tokenizer.mask_token_id
 answers = np.concatenate([y["mlm"][weights["mlm"] > 0] for _, y, weights in batches])
-scores = {"loss": [], "correct": [], "next": []}
+losses, correct, next_correct = [], [], []
 for x, y, weights in batches:
     logits, hidden = model.predict_on_batch(x), weights["mlm"] > 0
-    scores["loss"].extend(
-        keras.ops.convert_to_numpy(ksl.losses.TokenCrossentropy(reduction=None)(y["mlm"], logits["mlm"]))[
-            hidden
-        ]
-    )
-    scores["correct"].extend((logits["mlm"].argmax(-1) == y["mlm"])[hidden])
+    log_chances, truth = scipy.special.log_softmax(logits["mlm"][hidden], axis=-1), y["mlm"][hidden]
+    losses.extend(-log_chances[np.arange(len(truth)), truth])
+    correct.extend(log_chances.argmax(axis=-1) == truth)
     if "nsp" in y:
-        scores["next"].extend((logits["nsp"].argmax(-1) == y["nsp"])[weights["nsp"] > 0])
-print(f"\nHeld-out text, {len(answers):,} [MASK] positions   loss (nats)   accuracy")
-print(
-    f"  unigram baseline {-np.log(frequencies[answers]).mean():28.2f} {np.mean(answers == frequencies.argmax()):12.1%}"
+        next_correct.extend((logits["nsp"].argmax(axis=-1) == y["nsp"])[weights["nsp"] > 0])
+
+frequencies = (data.token_counts + 1) / (data.token_counts + 1).sum()
+unigram_loss, unigram_accuracy = (
+    -np.log(frequencies[answers]).mean(),
+    np.mean(answers == frequencies.argmax()),
 )
-print(f"  BERT {np.mean(scores['loss']):40.2f} {np.mean(scores['correct']):12.1%}")
-if scores["next"]:
-    print(f"  next sentence (chance is 50%) {np.mean(scores['next']):28.1%}")
+print(f"\nAt {len(answers):,} [MASK] positions in held-out text")
+print(f"  unigram baseline   {unigram_loss:.2f} nats   {unigram_accuracy:.1%} right")
+print(f"  BERT               {np.mean(losses):.2f} nats   {np.mean(correct):.1%} right")
+if next_correct:
+    print(f"Next sentence: {np.mean(next_correct):.1%} right, where chance is 50%")
 
 # Save, reload, and ask the reloaded model
 tokenizer.save_pretrained(args.output)
@@ -104,18 +105,12 @@ model.save(args.output / "model.keras")
 tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.output)
 model = keras.saving.load_model(args.output / "model.keras")
 print(f"\nSaved to {args.output} and loaded again. Its guesses in held-out text:")
-for x, y, weights in batches[:: -(-len(batches) // 5)]:
+for x, y, weights in batches[:: math.ceil(len(batches) / 5)]:
     for row, slot in np.argwhere(weights["mlm"] > 0)[:1]:
         position = x["mask_positions"][row, slot]
-        text = x["token_ids"][row].copy()
-        others = (weights["mlm"][row] > 0) & (x["mask_positions"][row] != position)
-        text[x["mask_positions"][row][others]] = y["mlm"][row][others]
+        ids = x["token_ids"][row, x["padding_mask"][row]][max(1, position - 8) : position + 9]
         guesses = model.predict_on_batch(x)["mlm"][row, slot].argsort()[:-4:-1]
-        context = tokenizer.decode(
-            text[max(1, position - 8) : min(position + 9, x["padding_mask"][row].sum())],
-            skip_special_tokens=False,
-        )
-        print(
-            f"  {context}\n    answer: {tokenizer.id_to_token(y['mlm'][row, slot])}   guesses: {'  '.join(map(tokenizer.id_to_token, guesses))}"
-        )
+        print(f"  {tokenizer.decode(ids, skip_special_tokens=False)}")
+        print(f"    first mask: {tokenizer.id_to_token(y['mlm'][row, slot])}", end="   guesses: ")
+        print(*map(tokenizer.id_to_token, guesses), sep="  ")
 print(f"\nDone in {time.perf_counter() - started:.0f} seconds on {keras.backend.backend()}.")

@@ -5,4 +5,14 @@ from keras_seqlab import _backend  # noqa: F401  # isort: skip
 from keras_seqlab import callbacks, data, decoding, initializers, layers, losses, metrics, models, optimizers
 
 __version__ = "0.1.0.dev0"
-__all__ = ["callbacks", "data", "decoding", "initializers", "layers", "losses", "metrics", "models", "optimizers"]
+__all__ = [
+    "callbacks",
+    "data",
+    "decoding",
+    "initializers",
+    "layers",
+    "losses",
+    "metrics",
+    "models",
+    "optimizers",
+]

@@ -15,6 +15,8 @@
     Keeps a function away from a compiler that would unroll its loop.
 `values(tensor)`
     The tensor as a NumPy array, or None inside compiled code, where it has no values yet.
+`is_plainly_full(mask)`
+    Whether the mask is true throughout. It says False wherever finding out would cost time.
 `is_shape_probe(tensor)`
     Whether Keras made the tensor up, sizes included, to infer shapes.
 `require_batch_size(tensor, size, message)`
@@ -55,5 +57,6 @@ with_gradient = _framework.with_gradient
 fused_lstm = _framework.fused_lstm
 crossentropy = _framework.crossentropy
 values = _framework.values
+is_plainly_full = _framework.is_plainly_full
 is_shape_probe = _framework.is_shape_probe
 require_batch_size = _framework.require_batch_size

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from keras import tree
-
 from keras_seqlab._types import Nested, ScanStep, Tensor
 
 
@@ -15,11 +13,33 @@ def python_scan(
     unstack: Callable[[Tensor], Sequence[Tensor]],
     stack: Callable[[Sequence[Tensor]], Tensor],
 ) -> tuple[Nested, Nested]:
-    # One unstack has one gradient; indexing would make a full-size gradient at every step.
-    slices = list(zip(*map(unstack, tree.flatten(sequences)), strict=True))
     order = -1 if reverse else 1
     outputs = []
-    for leaves in slices[::order]:
-        carry, output = step(carry, tree.pack_sequence_as(sequences, leaves))
+    # One unstack has one gradient; indexing would make a full-size gradient at every step.
+    for slices in _steps_of(sequences, unstack)[::order]:
+        carry, output = step(carry, slices)
         outputs.append(output)
-    return carry, tree.map_structure(lambda *leaves: stack(leaves), *outputs[::order])
+    return carry, _stacked(outputs[::order], stack)
+
+
+# `keras.tree` would take longer over a step's structure than a small cell takes over its equations.
+
+
+def _steps_of(sequences: Nested, unstack: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Nested]:
+    if isinstance(sequences, dict):
+        return [dict(zip(sequences, step, strict=True)) for step in _steps_of([*sequences.values()], unstack)]
+    if isinstance(sequences, tuple | list):
+        make = getattr(sequences, "_make", type(sequences))  # a named tuple has `_make`
+        return list(map(make, zip(*(_steps_of(part, unstack) for part in sequences), strict=True)))
+    return unstack(sequences)
+
+
+def _stacked(steps: Sequence[Nested], stack: Callable[[Sequence[Tensor]], Tensor]) -> Nested:
+    first = steps[0]
+    if isinstance(first, dict):
+        return {key: _stacked([step[key] for step in steps], stack) for key in first}
+    if isinstance(first, tuple | list):
+        return getattr(first, "_make", type(first))(
+            _stacked(part, stack) for part in zip(*steps, strict=True)
+        )
+    return None if first is None else stack(steps)

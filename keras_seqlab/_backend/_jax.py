@@ -42,6 +42,10 @@ def values(tensor: Tensor) -> np.ndarray | None:
     return None if isinstance(tensor, jax.core.Tracer) else np.asarray(tensor)
 
 
+def is_plainly_full(mask: Tensor) -> bool:
+    return False
+
+
 def is_shape_probe(tensor: Tensor) -> bool:
     return not all(isinstance(size, int) for size in tensor.shape)
 

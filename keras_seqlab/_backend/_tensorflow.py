@@ -79,6 +79,10 @@ def values(tensor: Tensor) -> np.ndarray | None:
     return None if tf.is_symbolic_tensor(tensor) else np.asarray(tensor)
 
 
+def is_plainly_full(mask: Tensor) -> bool:
+    return False
+
+
 def is_shape_probe(tensor: Tensor) -> bool:
     return False  # unknown sizes stay None
 

@@ -78,6 +78,13 @@ def values(tensor: Tensor) -> np.ndarray | None:
     return tensor.detach().cpu().numpy()
 
 
+def is_plainly_full(mask: Tensor) -> bool:
+    traced = (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    )
+    return mask.is_cpu and not traced and bool(mask.all())
+
+
 def is_shape_probe(tensor: Tensor) -> bool:
     return tensor.is_meta
 

@@ -142,7 +142,7 @@ def _slopes(lstm: Lstm, chunk: Named, old_c: Tensor, cell: Cell) -> Named:
         "hidden_by_cell": sum(through_peepholes("output"), o - o * squashed * squashed),
         "cell_by_old_cell": sum(through_peepholes("input", "forget"), f),
     }
-    if "mask" not in chunk:
+    if "mask" not in chunk or _backend.is_plainly_full(chunk["mask"]):
         return slopes
     # Padding was zeroed before the loop, so every slope is finite and a product can remove it.
     real = ops.cast(chunk["mask"], f.dtype)[..., None]

@@ -233,7 +233,7 @@ class Recurrent(RecurrentOptions):
             cell = run.cell.recording() if traced else run.cell
             output, new_state = self.step(projected, state, cell)
             self._check_step(output, new_state, state)
-            if real:
+            if real and not _backend.is_plainly_full(real[0]):
                 new_state = tuple(
                     _masks.select(real[0], new, old) for new, old in zip(new_state, state, strict=True)
                 )
