@@ -18,6 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("files", nargs="*", type=Path, help="text files")
 parser.add_argument("--encoding", default="utf-8-sig")
 parser.add_argument("--model", default="dslim/bert-base-NER", help="a Hub name or a folder")
+parser.add_argument("--max-length", type=int, help="the most tokens in a window")
 parser.add_argument("--output", type=Path, help="also write each entity here, as a line of JSON")
 args = parser.parse_args()
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
@@ -32,8 +33,10 @@ for path in args.files:
 tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
 model = ksl.models.BertTagger.from_pretrained(args.model)
 
+found = model.find_entities(texts.values(), tokenizer, max_length=args.max_length)
+
 records = []
-for name, entities in zip(texts, model.find_entities(texts.values(), tokenizer), strict=True):
+for name, entities in zip(texts, found, strict=True):
     print(f"{name}: {len(entities)} found")
     for entity in entities:
         print(

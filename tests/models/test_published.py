@@ -106,9 +106,10 @@ def test_the_span_model_fits_a_slice_of_xquad_across_windows(data_dir):
 
 
 def test_the_entity_example(tmp_path):
-    text = "The weather was mild that day. " * 80 + "Ada Lovelace left London."  # past the first window
+    text = "The weather was mild that day. " * 9 + "Ada Lovelace left London."  # past the first window
     (tmp_path / "news.txt").write_text("\ufeff" + text, encoding="utf-8")
-    run_python(ROOT / "examples" / "find_entities.py", "news.txt", "--output", "found.jsonl", cwd=tmp_path)
+    options = ["--max-length", 32, "--output", "found.jsonl"]
+    run_python(ROOT / "examples" / "find_entities.py", "news.txt", *options, cwd=tmp_path)
     found = [json.loads(line) for line in (tmp_path / "found.jsonl").read_text().splitlines()]
     spans = [(text[entity["start"] : entity["stop"]], entity["label"]) for entity in found]
     assert spans == [("Ada Lovelace", "PER"), ("London", "LOC")]
@@ -155,7 +156,11 @@ def test_the_manuals_code_runs_on_a_tiny_model(page, tmp_path, monkeypatch):
     texts = ["The cats sat.", "New York"]
     names = {"texts": texts, "labels": ["pets", "places"], "query": "Who?", "passages": texts}
     names |= {"questions": ["Who?", "Who sat?"], "spans": [(4, 8), None]}
+    losses = []
     for block in code_blocks(page):
         if "keras_hub" not in block:  # test_keras_hub.py makes those calls
             exec(re.sub(r'name = "\S+/\S+"', 'name = "tiny"', block), names)
-    assert np.isfinite(names["model"].history.history["loss"]).all()
+        if ".fit(" in block:
+            losses += names["with_crf" if "with_crf" in block else "model"].history.history["loss"]
+    assert losses
+    assert np.isfinite(losses).all()

@@ -125,9 +125,12 @@ def test_each_task_has_the_loss_of_transformers(tmp_path, problem, targets, expe
         assert model.classify("a", TOKENIZER).name == "other"
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")  # it has made no step yet
 def test_the_tagger_reads_and_learns_each_words_first_piece(tmp_path):
     peer = make_peer("BertForTokenClassification", id2label=TAGS)
-    model = through_a_file(convert(peer, BertTagger, tmp_path / "theirs"), tmp_path)
+    model = convert(peer, BertTagger, tmp_path / "theirs")
+    model.compile()
+    model = through_a_file(model, tmp_path)
     assert_same_parameters(peer, reopen(model, tmp_path / "ours", "AutoModelForTokenClassification"))
 
     x, y = model.make_dataset(SENTENCES, TRUE_TAGS, TOKENIZER, lengths=[POSITIONS], shuffle=False)[0]
@@ -142,6 +145,17 @@ def test_the_tagger_reads_and_learns_each_words_first_piece(tmp_path):
     model.compile(jit_compile=keras.backend.backend() != "torch")
     logs = model.train_on_batch(x, y, return_dict=True)
     assert_close(logs, {"accuracy": np.mean((best == y)[firsts]), "loss": expected.loss.item()})
+
+
+@pytest.mark.parametrize(("row_weight", "expected"), [(None, 1 / 4), (np.array([6.0]), 6 / 9)])
+def test_the_taggers_accuracy_counts_each_word_once_however_it_is_padded(models, row_weight, expected):
+    model = BertTagger(models["encoder"], 2)
+    model.compile()
+    for words, tags, length, weight in ((["a"], [0], 3, row_weight), (["a"] * 3, [1] * 3, 12, None)):
+        x, y = model.make_dataset([words], [tags], TOKENIZER, lengths=[length])[0]
+        x, y, logits = keras.tree.map_structure(keras.ops.convert_to_tensor, (x, y, np.eye(2)[0 * y]))
+        scores = model.compute_metrics(x, y, logits, weight)
+    assert_close(scores["accuracy"], expected)
 
 
 @pytest.mark.slow

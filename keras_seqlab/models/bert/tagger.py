@@ -31,6 +31,19 @@ class Entity:
 
 
 @register
+class WordAccuracy(keras.metrics.SparseCategoricalAccuracy):
+    """Counts every word alike. Keras's own metric weighs a word by one over its batch's padded length."""
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> None:
+        weights = ops.ones_like(y_pred[..., 0], self.dtype)
+        if sample_weight is not None:  # one for each row, or for each step
+            weights = weights * ops.reshape(ops.cast(sample_weight, self.dtype), (ops.shape(y_pred)[0], -1))
+        weights = _masks.zero_padding(weights, _masks.attached_to(y_pred))
+        logits = ops.reshape(y_pred, (-1, y_pred.shape[-1]))
+        super().update_state(ops.reshape(y_true, (-1,)), logits, ops.reshape(weights, (-1,)))
+
+
+@register
 class BertTagger(LabelledTask):
     """Gives each word a tag: `logits = dense(dropout(sequence_output))`, read at the word's first piece.
 
@@ -205,7 +218,7 @@ class BertTagger(LabelledTask):
         return found
 
     def _compile_defaults(self) -> Config:
-        accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
+        accuracy = WordAccuracy("accuracy")
         return super()._compile_defaults() | {"loss": TokenCrossentropy(), "weighted_metrics": [accuracy]}
 
 
