@@ -88,6 +88,7 @@ def fit_runs():
     slow = pytest.mark.slow
     if BACKEND == "torch":
         yield pytest.param(LAYERS, False, False, id="layers-uncompiled")
+        yield pytest.param(OPTIONS, False, False, id="options-uncompiled", marks=slow)
         yield pytest.param([name for name in LAYERS if CASES[name].always_compile], True, False, id="few")
         yield pytest.param(["brnn", "encoder"], True, True, id="generated-code", marks=slow)
     yield pytest.param(LAYERS, True, False, id="layers", marks=[slow] * (BACKEND == "torch"))
@@ -178,7 +179,8 @@ def test_a_file_loads_on_another_backend(names, subtests, tmp_path):
     side_by_side(names, x, keras.layers.Masking()(x)).save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", with_filler(X, MASK, 0))
     definitions = "".join(CASES[name].definition for name in names)
-    run_python("-c", definitions + LOAD_AND_RUN, backend=NEXT_BACKEND, cwd=tmp_path)
+    quick_compilers = "import tests.conftest\n"
+    run_python("-c", quick_compilers + definitions + LOAD_AND_RUN, backend=NEXT_BACKEND, cwd=tmp_path)
     with np.load(tmp_path / "outputs.npz") as outputs:
         for name in names:
             with subtests.test(name):

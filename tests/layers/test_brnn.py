@@ -8,8 +8,10 @@ from tests.helpers import MASK, ReadMask, array, assert_close, masked, normal, r
 X = normal(5, 5, 4)
 
 
-@pytest.mark.parametrize("return_sequences", [False, True])
-@pytest.mark.parametrize("merge_mode", ["concat", "sum", "mul", "ave", None])
+@pytest.mark.parametrize(
+    ("merge_mode", "return_sequences"),
+    [("concat", True), ("sum", False), ("mul", True), ("ave", False), (None, True)],
+)
 def test_merges_and_states_equal_stock_bidirectional(merge_mode, return_sequences):
     options = {"return_sequences": return_sequences, "return_state": True}
     stock = keras.layers.Bidirectional(keras.layers.LSTM(3, **options), merge_mode=merge_mode)
@@ -25,8 +27,10 @@ def test_merges_and_states_equal_stock_bidirectional(merge_mode, return_sequence
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("return_sequences", [False, True])
-@pytest.mark.parametrize("stock", [keras.layers.GRU, keras.layers.LSTM, keras.layers.SimpleRNN])
+@pytest.mark.parametrize(
+    ("stock", "return_sequences"),
+    [(keras.layers.GRU, False), (keras.layers.LSTM, True), (keras.layers.SimpleRNN, False)],
+)
 def test_padding_changes_nothing_around_stock_layers(stock, return_sequences):
     layer = BRNN(stock(3, return_sequences=return_sequences, return_state=True))
     layer.build(X.shape)

@@ -6,10 +6,11 @@ import pytest
 from keras import ops
 
 from keras_seqlab.layers import BRNN, LSTM, CoupledLSTM, PeepholeLSTM, Recurrent
-from tests.helpers import MASK, ReadMask, array, assert_close, masked, normal, randomize, with_filler
+from tests.helpers import BACKEND, MASK, ReadMask, array, assert_close, masked, normal, randomize, with_filler
 from tests.reference import recurrent
 
 X = normal(5, 5, 4)
+SLOW_ON_TORCH = [pytest.mark.slow] * (BACKEND == "torch")  # `torch.compile` traces Keras slowly
 
 
 def built(layer, shape=X.shape):
@@ -71,23 +72,23 @@ def test_default_weights():
 
 
 @pytest.mark.parametrize("with_state", [False, True])
-@pytest.mark.parametrize("real", [[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1]])
-def test_padding_through_two_stacked_brnns(real, with_state):
+def test_padding_through_two_stacked_brnns(with_state):
     first = BRNN(PeepholeLSTM(2, return_sequences=True, return_state=True))
     second = BRNN(CoupledLSTM(2, return_sequences=True, return_state=True))
     built(first), built(second)
-    state = [normal(1, 2, seed=seed) for seed in range(4)] if with_state else None
+    state = [normal(3, 2, seed=seed) for seed in range(4)] if with_state else None
 
     def run(x):
         y, *first_state = first(x, initial_state=state)
         y, *second_state = second(y, initial_state=state)
         return array(y), first_state + second_state
 
-    mask = np.array([real], bool)
-    padded = np.full((1, 5, 4), np.nan, "float32")
-    padded[mask] = X[0, :3]
-    (output, final), (wanted, wanted_final) = run(masked(padded, mask)), run(X[:1, :3])
-    assert_close([output[mask], output[~mask], *final], [wanted[0], np.zeros((2, 4)), *wanted_final])
+    mask = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1]], bool)
+    padded = np.full((3, 5, 4), np.nan, "float32")
+    padded[mask] = X[:3, :3].reshape(9, 4)
+    (output, final), (wanted, wanted_final) = run(masked(padded, mask)), run(X[:3, :3])
+    assert_close([output[mask].reshape(3, 3, 4), *final], [wanted, *wanted_final])
+    assert not output[~mask].any()
 
 
 @pytest.mark.parametrize("go_backwards", [False, True])
@@ -143,7 +144,7 @@ def test_stateful_chunks_equal_the_whole(method):
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=SLOW_ON_TORCH)])
 def test_fit_carries_the_state_from_batch_to_batch(jit_compile):
     model, weights = stateful_model(LSTM(3, return_sequences=True, stateful=True))
     model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=jit_compile)

@@ -19,8 +19,10 @@ MASK = np.arange(6) < LENGTHS[:, None]
     ("name", "options"),
     [
         ("LSTM", {}),
-        ("LSTM", {"go_backwards": True, "use_bias": False}),
-        ("LSTM", {"activation": "relu", "recurrent_activation": "hard_sigmoid"}),
+        pytest.param("LSTM", {"go_backwards": True, "use_bias": False}, marks=pytest.mark.slow),
+        pytest.param(
+            "LSTM", {"activation": "relu", "recurrent_activation": "hard_sigmoid"}, marks=pytest.mark.slow
+        ),
         ("SimpleRNN", {"activation": "relu"}),
         ("GRU", {}),
         ("GRU", {"reset_after": False, "go_backwards": True, "recurrent_activation": "hard_sigmoid"}),

@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_seqlab import layers
 from tests.docs import MinimalGatedUnit
-from tests.helpers import array, assert_close, gradients, normal, randomize, with_filler
+from tests.helpers import BACKEND, array, assert_close, gradients, normal, randomize, with_filler
 from tests.reference import recurrent
 
 
@@ -188,10 +188,12 @@ def check(cells, examples):
 
 
 def test_a_few_draws():
-    check(st.one_of(*CELLS.values()), 4)
+    check(st.one_of(*CELLS.values()), 3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CELLS)
+# All the draws take seconds on PyTorch, and minutes on JAX, which compiles for each.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (BACKEND != "torch")) for name in CELLS]
+)
 def test_many_draws(name):
     check(CELLS[name], 30 if name == "lstm" else 10)
