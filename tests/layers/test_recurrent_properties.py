@@ -1,4 +1,4 @@
-"""What holds for any cell, with any options, shapes and padding. `hypothesis` draws them, from a fixed seed."""
+"""What holds for any cell, with any options, shapes and padding. `hypothesis` draws them, from one seed."""
 
 import dataclasses
 from collections.abc import Callable
