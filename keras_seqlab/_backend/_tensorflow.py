@@ -89,4 +89,6 @@ def is_shape_probe(tensor: Tensor) -> bool:
 
 def require_batch_size(tensor: Tensor, size: int, message: str) -> Tensor:
     with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(tensor)[0], size, message=message)]):
-        return tf.ensure_shape(tensor, (size, *tensor.shape[1:]))
+        # From `ensure_shape` alone the optimizer would conclude that the check holds, and remove it.
+        sized = tf.reshape(tensor, [size, *tf.unstack(tf.shape(tensor))[1:]])
+    return tf.ensure_shape(sized, (size, *tensor.shape[1:]))
