@@ -9,7 +9,6 @@ import argparse
 from pathlib import Path
 
 import keras
-import numpy as np
 
 import keras_seqlab as ksl
 

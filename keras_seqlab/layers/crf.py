@@ -74,14 +74,16 @@ class CRF(keras.Layer):
     def call(self, scores: Tensor, mask: Tensor | None = None, scores_mask: Tensor | None = None) -> Tensor:
         self._check_shape(scores.shape)
         mask = _masks.resolve(scores, mask, scores_mask)
-        scores = _masks.zero_padding(ops.cast(scores, self._output_dtype), mask)
+        scores = ops.cast(scores, self._output_dtype)
         transitions, start, end = self._constrained_weights()
         real = ops.ones_like(scores[:, :, 0], "int32") if mask is None else ops.cast(mask, "int32")
         seen = ops.cumsum(real, axis=1, dtype="int32")
-        is_first, is_last = ops.equal(seen, 1), ops.equal(seen, seen[:, -1:])
-        scores = scores + ops.where(is_last[..., None], end, ops.zeros_like(end))
-        moves = ops.where(is_first[..., None, None], start[None], transitions)
-        return _masks.zero_padding(moves + scores[:, :, None], mask)
+        is_last = ops.equal(seen, seen[:, -1:])
+        scores = _masks.zero_padding(scores + ops.where(is_last[..., None], end, ops.zeros_like(end)), mask)
+        # Looking up each step's matrix (padding, first, later) makes fewer full-size arrays than selecting.
+        zeros = ops.zeros_like(transitions)
+        moves = ops.stack([zeros, zeros + start, transitions])
+        return ops.take(moves, real * ops.minimum(seen, 2), axis=0) + scores[:, :, None]
 
     def _constrained_weights(self) -> list[Tensor]:
         weights = [

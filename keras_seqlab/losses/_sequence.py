@@ -12,11 +12,6 @@ from keras_seqlab._types import Tensor
 LOG_ZERO = -1e30
 
 
-def floored(log_values: Tensor) -> Tensor:
-    """Lifts minus infinity to `LOG_ZERO`, and lets NaN through on every backend."""
-    return ops.where(log_values < LOG_ZERO, ops.cast(LOG_ZERO, log_values.dtype), log_values)
-
-
 def is_log_zero(log_values: Tensor) -> Tensor:
     return log_values < LOG_ZERO / 2
 
@@ -51,8 +46,9 @@ class SequenceLoss(keras.losses.Loss):
                     f"shape {tuple(sample_weight.shape)}. Mark padding by a mask on the model's output."
                 )
         mask = _real_steps(outputs)
-        outputs = _masks.zero_padding(ops.cast(outputs, self.dtype), mask)
-        return super().__call__(labels, self._row_losses(labels, outputs, mask), sample_weight)
+        return super().__call__(
+            labels, self._row_losses(labels, ops.cast(outputs, self.dtype), mask), sample_weight
+        )
 
     def call(self, y_true: Tensor, row_losses: Tensor) -> Tensor:
         return row_losses  # Keras only weighs and reduces them

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_seqlab import _backend, _checks, _masks
 from keras_seqlab._types import Nested, Shape, Tensor
-from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, floored, is_log_zero
+from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, is_log_zero
 
 
 # Under its own name it would take the place of the layer in Keras's registry.
@@ -47,7 +47,10 @@ class CRF(SequenceLoss):
         num_tags = outputs.shape[-1]
         remedy = "Number the tags from 0, and mask the padding, as `Embedding(mask_zero=True)` does."
         tags, outside = _checks.indices(_masks.zero_padding(labels, mask), num_tags, "y_true", remedy)
-        potentials = floored(outputs)
+        # Potentials are large, so one pass both zeroes the padding and lifts minus infinity.
+        real = mask[..., None, None]
+        replaced = ops.logical_or(ops.logical_not(real), outputs < LOG_ZERO)
+        potentials = ops.where(replaced, ops.cast(real, outputs.dtype) * LOG_ZERO, outputs)
         growth, alpha, previous = _forward(potentials, tags, mask)
 
         pairs = ops.reshape(potentials, (*ops.shape(tags), num_tags * num_tags))

@@ -4,10 +4,10 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlab import _backend, _checks
+from keras_seqlab import _backend, _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Nested, Shape, Tensor
-from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, floored, is_log_zero
+from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, is_log_zero
 
 
 @register
@@ -43,7 +43,10 @@ class CTC(SequenceLoss):
     def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor) -> Tensor:
         remedy = "Pad labels with 0, and give the model one class more than there are labels: 0 is the blank."
         labels, outside = _checks.indices(labels, outputs.shape[-1], "y_true", remedy)
-        log_likelihood = _forward(floored(ops.log_softmax(outputs, axis=-1)), _packed(labels), mask)
+        logs = ops.log_softmax(_masks.zero_padding(outputs, mask), axis=-1)
+        # Unlike `maximum`, this lets NaN through on every backend.
+        logs = ops.where(logs < LOG_ZERO, ops.cast(LOG_ZERO, logs.dtype), logs)
+        log_likelihood = _forward(logs, _packed(labels), mask)
         losses = ops.where(is_log_zero(log_likelihood), ops.zeros_like(log_likelihood), -log_likelihood)
         return _checks.nan_where(ops.any(outside, axis=1), losses)
 
