@@ -87,7 +87,7 @@ class Standardize(keras.Layer):
 
 def _real_steps(sequences: Tensor | Iterable[Tensor], mask: Tensor | None) -> Iterator[np.ndarray]:
     """Each item's real steps in float64: (steps, features)."""
-    if hasattr(sequences, "shape") and sequences.dtype != object:
+    if ops.is_tensor(sequences) or (isinstance(sequences, np.ndarray) and sequences.dtype != object):
         sequences, mask = [sequences], None if mask is None else [mask]
     pairs = ((item, None) for item in sequences) if mask is None else zip(sequences, mask, strict=True)
     for item, real in pairs:

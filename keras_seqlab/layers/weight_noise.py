@@ -50,7 +50,7 @@ class WeightNoise(keras.Layer):
     ) -> None:
         if not isinstance(layer, keras.Layer):
             raise ValueError(f"`layer` must be a layer, such as `ksl.layers.LSTM(64)`. Received: {layer!r}")
-        if not isinstance(stddev, numbers.Real) or not 0 <= float(stddev) < float("inf"):
+        if not isinstance(stddev, float | numbers.Real) or not 0 <= float(stddev) < float("inf"):
             raise ValueError(f"`stddev` must be a number of at least 0. Received: stddev={stddev!r}")
         super().__init__(**{"dtype": layer.dtype_policy, "autocast": False} | kwargs)
         self.layer = layer

@@ -31,7 +31,8 @@ class DepthGatedLSTM(Recurrent):
         unit_forget_bias: Start the forget gates' biases at 1.
 
     Example:
-        >>> output, hidden, cell = ksl.layers.DepthGatedLSTM(8, depth=3, return_state=True)(np.ones((2, 5, 4)))
+        >>> layer = ksl.layers.DepthGatedLSTM(8, depth=3, return_state=True)
+        >>> output, hidden, cell = layer(np.ones((2, 5, 4)))
         >>> tuple(output.shape), tuple(cell.shape)
         ((2, 8), (2, 3, 8))
     """
