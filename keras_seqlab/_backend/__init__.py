@@ -11,6 +11,8 @@
     The final state and time-major outputs of a plain LSTM from the vendor's kernel, or None without one.
 `crossentropy(logits, labels)`
     `-log softmax(logits)[label]` for each row of a matrix, in few passes over it.
+`dense(gradient)`
+    The gradient as an ordinary tensor, where the framework gave it as a row for each lookup.
 `@holds_a_loop`
     Keeps a function away from a compiler that would unroll its loop.
 `values(tensor)`
@@ -56,6 +58,7 @@ scan = _framework.scan
 with_gradient = _framework.with_gradient
 fused_lstm = _framework.fused_lstm
 crossentropy = _framework.crossentropy
+dense = _framework.dense
 values = _framework.values
 is_plainly_full = _framework.is_plainly_full
 is_shape_probe = _framework.is_shape_probe

@@ -38,6 +38,10 @@ def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
     return jax.nn.logsumexp(logits, axis=-1) - jax.numpy.where(is_label, logits, 0).sum(axis=-1)
 
 
+def dense(gradient: Tensor) -> Tensor:
+    return gradient
+
+
 def values(tensor: Tensor) -> np.ndarray | None:
     return None if isinstance(tensor, jax.core.Tracer) else np.asarray(tensor)
 

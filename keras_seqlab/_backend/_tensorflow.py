@@ -75,6 +75,10 @@ def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 
+def dense(gradient: Tensor) -> Tensor:
+    return tf.convert_to_tensor(gradient)
+
+
 def values(tensor: Tensor) -> np.ndarray | None:
     return None if tf.is_symbolic_tensor(tensor) else np.asarray(tensor)
 

@@ -72,6 +72,10 @@ def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(logits, labels.long(), reduction="none")
 
 
+def dense(gradient: Tensor) -> Tensor:
+    return gradient
+
+
 def values(tensor: Tensor) -> np.ndarray | None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_seqlab import _checks
+from keras_seqlab import _backend, _checks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Tensor
 from keras_seqlab.optimizers.schedules import WarmupLinearDecay
@@ -62,11 +62,16 @@ class BertAdam(keras.optimizers.Optimizer):
                 variables, ["momentum", "velocity"]
             )
 
+    def apply(self, grads: list[Tensor | None], trainable_variables: list | None = None) -> None:
+        # On TensorFlow an embedding's gradient is a row for each lookup. Keras would take the norm without
+        # adding up the rows of a repeated id, and only these rows would move.
+        dense = [None if grad is None else _backend.dense(grad) for grad in grads]
+        super().apply(dense, trainable_variables)
+
     def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
         index = self._get_variable_index(variable)
         momentum, velocity = self.momentums[index], self.velocities[index]
-        # An embedding's gradient comes as a few rows on TensorFlow, and all rows have to move.
-        gradient = ops.convert_to_tensor(gradient, variable.dtype, sparse=False)
+        gradient = ops.cast(gradient, variable.dtype)
         rate = ops.cast(learning_rate, variable.dtype)
         if self.bias_correction:
             step = ops.cast(self.iterations + 1, variable.dtype)

@@ -193,6 +193,7 @@ def test_one_post_a_line_trains_without_nsp_and_without_warnings(tmp_path):
     assert model.encoder.pooler.trainable
 
 
+@pytest.mark.slow
 def test_it_learns_which_sentence_comes_next():
     # Each document keeps to the one word of its topic, so a true pair shares it.
     topics = [f"t{letter}" for letter in "abcdefghijklmnopqrstuvwxyz0123456789"]

@@ -10,6 +10,7 @@ from keras import constraints, initializers, ops, regularizers
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
+from keras_seqlab.layers.transformer._steps import at_once
 
 # Finite, so that a query with no key has a finite softmax, which is then discarded.
 _HIDDEN_SCORE = -1e30
@@ -115,7 +116,6 @@ class MultiHeadAttention(keras.Layer):
             dtype=self.dtype_policy,
             name=name,
         )
-        dense.supports_masking = True  # it maps each step alone
         dense.build((None, None, *input_axes))
         return dense
 
@@ -151,11 +151,12 @@ class MultiHeadAttention(keras.Layer):
 
         value = _masks.zero_padding(value, real_keys)
         key = value if key is None else _masks.zero_padding(key, real_keys)
-        queries = self.query_dense(_masks.zero_padding(query, asking))
-        context, weights = self._attend(
-            queries, self.key_dense(key), self.value_dense(value), allowed, training
+        queries = at_once(self.query_dense, _masks.zero_padding(query, asking))
+        keys, values = at_once(self.key_dense, key), at_once(self.value_dense, value)
+        context, weights = self._attend(queries, keys, values, allowed, training)
+        output = _masks.attach(
+            _masks.zero_padding(at_once(self.output_dense, context), query_mask), query_mask
         )
-        output = _masks.attach(_masks.zero_padding(self.output_dense(context), query_mask), query_mask)
         if not return_attention_scores:
             return output
         allowed = _all_of(allowed, None if query_mask is None else query_mask[:, None, :, None])

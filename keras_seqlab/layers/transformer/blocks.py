@@ -8,6 +8,7 @@ from keras import activations, initializers
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
+from keras_seqlab.layers.transformer._steps import at_once
 from keras_seqlab.layers.transformer.attention import MultiHeadAttention
 
 
@@ -123,11 +124,14 @@ class TransformerEncoder(keras.Layer):
         y, scores = y if return_attention_scores else (y, None)
         x = self._after(self.self_attention_norm, x, y, training)
 
-        y = self.output_dense(self.intermediate_dense(self._before(self.feedforward_norm, x)))
+        y = at_once(self._feed_forward, self._before(self.feedforward_norm, x))
         x = _masks.zero_padding(self._after(self.feedforward_norm, x, y, training), query_mask)
         if outside is not None:
             x = _masks.attach(_checks.nan_where(outside, x), query_mask)
         return (x, scores) if return_attention_scores else x
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.output_dense(self.intermediate_dense(x))
 
     def _before(self, norm: keras.Layer, x: Tensor) -> Tensor:
         return norm(x) if self.normalize_first else x

@@ -8,6 +8,7 @@ from keras import activations, initializers, ops
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Shape, Tensor
+from keras_seqlab.layers.transformer._steps import at_once
 
 
 def bert_initializer() -> keras.initializers.Initializer:
@@ -90,9 +91,9 @@ class MaskedLMHead(keras.Layer):
         mask = _masks.resolve(inputs, mask, inputs_mask)
         hidden = _masks.zero_padding(inputs, mask)
         if mask_positions is None:
-            return _masks.attach(_masks.zero_padding(self._logits(hidden), mask), mask)
+            return _masks.attach(_masks.zero_padding(at_once(self._logits, hidden), mask), mask)
         positions, outside = _masks.check_steps(inputs, mask_positions, "mask_positions")
-        return self._logits(_checks.nan_where(outside, _masks.gather_steps(hidden, positions)))
+        return at_once(self._logits, _checks.nan_where(outside, _masks.gather_steps(hidden, positions)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = self.token_embedding(self.norm(self.dense(hidden)), reverse=True)

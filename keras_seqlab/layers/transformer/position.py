@@ -14,6 +14,15 @@ from keras_seqlab.initializers import sinusoids
 _TOO_LONG = "Shorten or split the sequence, or raise `max_sequence_length`."
 
 
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]`, with the same gradient on every backend.
+
+    TensorFlow would give a row for each lookup, and Keras's optimizers square and clip those without adding
+    up the rows of a repeated id. The reshape makes it add them.
+    """
+    return ops.take(ops.reshape(table, table.shape), ids, axis=0)
+
+
 @register
 class PositionalEncoding(keras.Layer):
     """Adds the sinusoids of Vaswani et al. (2017). At position `t`, in a width of `d`:
@@ -96,7 +105,7 @@ class LearnedPositionalEncoding(keras.Layer):
         else:
             positions = _masks.zero_padding(positions, mask)
         positions, outside = _checks.indices(positions, self.max_sequence_length, "positions", _TOO_LONG)
-        encoding = _checks.nan_where(outside, ops.take(self.embeddings, positions, axis=0))
+        encoding = _checks.nan_where(outside, look_up(self.embeddings, positions))
         return _masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask)
 
     def _check_length(self, inputs: Tensor, mask: Tensor | None) -> None:

@@ -10,6 +10,7 @@ from keras_seqlab import _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
+from keras_seqlab.layers.transformer.position import look_up
 from keras_seqlab.models.bert.encoder_base import EncoderBase
 from keras_seqlab.models.bert.layout import Layout
 from keras_seqlab.models.bert.parts import BertNormal
@@ -194,15 +195,16 @@ class BertEncoder(EncoderBase):
         return outputs
 
     def _embed(self, inputs: Mapping[str, Tensor], layout: Layout, training: bool) -> Tensor:
-        def look_up(embedding: keras.layers.Embedding, name: str, remedy: str) -> Tensor:
+        def embed(embedding: keras.layers.Embedding, name: str, remedy: str) -> Tensor:
             ids = inputs[name] if name in inputs else ops.zeros_like(inputs["token_ids"])
             ids, outside = _checks.indices(
                 _masks.zero_padding(ids, layout.mask), embedding.input_dim, name, remedy
             )
-            return _checks.nan_where(outside, embedding(ids))
+            rows = embedding(ids) if embedding.quantization_mode else look_up(embedding.embeddings, ids)
+            return _checks.nan_where(outside, ops.cast(rows, self.compute_dtype))
 
-        x = look_up(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
-        x = x + look_up(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
+        x = embed(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
+        x = x + embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
         x = self.position_embedding(x, mask=layout.mask, positions=layout.packed_positions())
         return self.embedding_dropout(self.embedding_norm(x), training=training)
 
