@@ -8,7 +8,7 @@ import keras_seqlab as ksl
 from tests.helpers import assert_close, randomize
 from tests.packing import unpack
 
-WORDS = "a b c d e f g h".split()
+WORDS = list("abcdefgh")
 
 
 def short_documents(next_sentence):
