@@ -25,7 +25,8 @@ def sizes(layers: int, width: int) -> tuple[int, ...]:
 
 
 def flops(batch: int, tokens: int, layers: int, width: int) -> float:
-    blocks = layers * tokens * (12 * width + 2 * tokens) * width
+    queries = (layers - 1) * tokens + 1 + CHOSEN  # the last block has keys and values alone for the others
+    blocks = (layers * tokens * 2 * width + queries * (10 * width + 2 * tokens)) * width
     return 6 * batch * (blocks + CHOSEN * width * (width + VOCABULARY))
 
 
@@ -132,7 +133,7 @@ def packing(batch: int, tokens: int, *size: int) -> Race:
 
 
 def pipeline(batch: int, tokens: int, *size: int) -> Race:
-    """Packed short texts are the pipeline's slowest case, with the most examples in a batch."""
+    """Packed short texts put the most examples in a batch."""
     data = short_texts(batch, tokens, packed=True)
     indices = iter(range(10**9))
     making = Contender({False: lambda: data.batch(*divmod(next(indices), len(data)))})

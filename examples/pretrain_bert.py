@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--corpus", nargs="+", help="text files or folders")
 parser.add_argument("--held-out", nargs="+", help="text to score on (default: a tenth of the documents)")
 parser.add_argument("--encoding", default="utf-8")
+parser.add_argument("--lines-are-documents", action="store_true", help="for one short text a line")
 parser.add_argument("--no-next-sentence", action="store_true", help="train on masked tokens alone")
 parser.add_argument("--size", default="tiny", help="tiny, mini, small, medium, base or large")
 parser.add_argument("--vocabulary-size", type=int, default=4000)
@@ -35,8 +36,9 @@ keras.utils.set_random_seed(0)
 started = time.perf_counter()
 
 # Text to batches
+reading = {"encoding": args.encoding, "lines_are_documents": args.lines_are_documents}
 if args.corpus:
-    corpus = ksl.data.Corpus(args.corpus, encoding=args.encoding)
+    corpus = ksl.data.Corpus(args.corpus, **reading)
 else:
     # Each paragraph is a document. Topics repeat paragraphs, and a repeat must not leak into held-out text.
     paragraphs = (" ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n"))
@@ -49,7 +51,7 @@ options = {
 }
 data = ksl.data.PretrainingDataset(corpus, tokenizer, **options)
 if args.held_out:
-    held_out_corpus = ksl.data.Corpus(args.held_out, encoding=args.encoding)
+    held_out_corpus = ksl.data.Corpus(args.held_out, **reading)
     held_out = ksl.data.PretrainingDataset(held_out_corpus, tokenizer, fixed_masks=True, **options)
 else:
     data, held_out = data.split(0.1)
@@ -57,7 +59,10 @@ else:
 # From BERT's own start, a model this small predicts token frequencies for thousands of steps. Three things
 # get it past that at once: sinusoids as positions, the frequencies as output bias, and short rows first.
 encoder = ksl.models.BertEncoder.from_size(
-    args.size, tokenizer.vocabulary_size, position_initializer=ksl.initializers.Sinusoids(0.05)
+    args.size,
+    tokenizer.vocabulary_size,
+    max_sequence_length=max(512, args.sequence_length),
+    position_initializer=ksl.initializers.Sinusoids(0.05),
 )
 model = ksl.models.BertPretrainer(
     encoder, next_sentence=options["next_sentence"], token_counts=data.token_counts

@@ -72,11 +72,21 @@ def indices(ids: Tensor, size: Any, name: str, remedy: str) -> tuple[Tensor, Ten
     passes its result and the flags to `nan_where`.
     """
     ids = ops.convert_to_tensor(ids)
+    dtype = keras.backend.standardize_dtype(ids.dtype)
+    if dtype in ("float16", "bfloat16"):
+        raise ValueError(
+            f"`{name}` arrived in {dtype}, which cannot hold large integers. Give it an integer dtype, as in "
+            "`keras.Input(shape, dtype='int32')`."
+        )
+    if dtype not in ("int64", "float32", "float64"):
+        ids = ops.cast(ids, "int32")  # `size` may not fit in a narrow dtype
     outside = ops.logical_not(ops.logical_and(ids >= 0, ids < ops.cast(size, ids.dtype)))
+    if keras.backend.is_float_dtype(dtype):
+        outside = ops.logical_or(outside, ops.not_equal(ids, ops.floor(ids)))
     seen = _backend.values(outside)
     if seen is not None and seen.any():
         culprit = ops.convert_to_numpy(ids)[seen][0]
-        raise ValueError(f"`{name}` holds {culprit:.0f}, outside the range 0 to {size - 1}. {remedy}")
+        raise ValueError(f"`{name}` holds {culprit:.10g}, outside the range 0 to {size - 1}. {remedy}")
     return ops.cast(ops.where(outside, ops.zeros_like(ids), ids), "int32"), outside
 
 

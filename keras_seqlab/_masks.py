@@ -5,7 +5,7 @@ from collections.abc import Callable
 import keras
 from keras import ops
 
-from keras_seqlab import _checks
+from keras_seqlab import _backend, _checks
 from keras_seqlab._types import Tensor
 
 
@@ -24,6 +24,18 @@ def resolve(sequences: Tensor, *candidates: Tensor | None, name: str = "mask") -
             f"`{name}` needs the shape (batch, time), here {tuple(sequences.shape[:2])}, and is true at "
             f"real steps. Received shape {tuple(mask.shape)}."
         )
+    return ops.cast(mask, "bool")
+
+
+def as_booleans(mask: Tensor, name: str) -> Tensor:
+    """Refuses an additive mask, of 0 and -inf, where its values can be seen. A cast would invert it."""
+    if keras.backend.is_float_dtype(mask.dtype):
+        negative = _backend.values(mask < 0)
+        if negative is not None and negative.any():
+            raise ValueError(
+                f"`{name}` is true, or 1, where attention is allowed. Received negative values. For a mask "
+                "that is added to the scores, pass `mask == 0`."
+            )
     return ops.cast(mask, "bool")
 
 

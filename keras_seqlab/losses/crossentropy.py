@@ -16,7 +16,7 @@ class TokenCrossentropy(keras.losses.Loss):
 
     A token counts unless its sample weight is 0, the logits' mask marks it as padding, or its label is
     `ignore_class`. With no such token the loss is 0. A counted label that is no class is an error, or
-    NaN in compiled code.
+    NaN in compiled code. Logits must be finite, except where their mask marks padding.
 
     Labels are (batch, ...), and logits (batch, ..., classes). Sample weights cover the labels' leading axes.
 

@@ -80,7 +80,7 @@ def _name_public_module(optimizer: Any) -> None:
 
 
 def _write_whole(write: Callable[..., None], filepath: PathLike, overwrite: bool, **options: Any) -> None:
-    path = Path(filepath).resolve()
+    path = Path(filepath).expanduser().resolve()
     # Keras itself handles remote stores, unzipped folders, and the question whether to overwrite.
     if "://" in str(filepath) or options.get("zipped") is False or (path.exists() and not overwrite):
         write(filepath, overwrite=overwrite, **options)

@@ -233,6 +233,12 @@ def test_the_head_computes_chosen_positions_and_stays_tied_in_a_saved_model(tmp_
         (lambda: attention(X.shape, X.shape)[0](X, MEMORY), "4 features. Received 6"),
         (lambda: layers.MultiHeadAttention(2, 2)(X, MEMORY, X), "same batch and time"),
         (lambda: layers.MultiHeadAttention(2, 2)(X, MEMORY, attention_mask=np.ones((5, 6))), r"\(5, 6\)"),
+        (
+            lambda: layers.MultiHeadAttention(2, 2)(
+                X, X, attention_mask=np.triu(np.full((5, 5), -np.inf), 1)
+            ),
+            "mask == 0",
+        ),
         (lambda: layers.MaskedLMHead(keras.layers.Dense(2)), "ReversibleEmbedding"),
         (
             lambda: layers.MaskedLMHead(keras.layers.ReversibleEmbedding(9, 4))(

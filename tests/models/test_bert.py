@@ -10,7 +10,7 @@ import transformers
 
 import keras_seqlab as ksl
 from keras_seqlab.models import BertEncoder, BertPretrainer
-from tests.helpers import MASK, NEXT_BACKEND, ReadMask, array, assert_close, randomize, run_python
+from tests.helpers import MASK, NEXT_BACKEND, ReadMask, array, assert_close, gradients, randomize, run_python
 
 RNG = np.random.default_rng(0)
 REAL = np.arange(6) < np.array([6, 4, 3])[:, None]
@@ -165,6 +165,41 @@ def test_mixed_precision(policy, tolerance):
     assert losses[-1] < losses[0]
 
 
+def test_a_frequent_id_adds_up_its_gradient_in_mixed_precision():
+    ids = np.full((500, 8), 4, "int32")
+    found = []
+    for policy in ("float32", "mixed_bfloat16"):
+        encoder = BertEncoder(5, 1, 1, 4, 4, max_sequence_length=8, dtype=policy)
+        randomize(encoder)
+
+        def score(scale, encoder=encoder):
+            return scale * keras.ops.mean(
+                keras.ops.cast(encoder({"token_ids": ids})["sequence_output"], "float32")
+            )
+
+        by_path = zip(encoder.trainable_weights, gradients(score, encoder, 1.0)[1:], strict=True)
+        found.append(
+            [np.linalg.norm(gradient) for weight, gradient in by_path if weight.name == "embeddings"]
+        )
+    np.testing.assert_allclose(*found, rtol=0.1)
+
+
+def test_narrow_and_whole_float_ids_are_read_as_integers():
+    encoder = BertEncoder(256, 1, 1, 4, 4)
+    wanted = encoder(X)
+    assert_close(
+        encoder(X | {"token_ids": X["token_ids"].astype("uint8"), "segment_ids": X["segment_ids"] > 0}),
+        wanted,
+    )
+    assert_close(encoder(X | {"token_ids": X["token_ids"].astype("float32")}), wanted)
+
+
+def test_saving_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    BertEncoder(5, 1, 1, 4, 4).save("~/model.keras")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
+
+
 def test_accuracy_counts_chosen_tokens_only_and_an_empty_batch_is_harmless():
     model = pretrainer()
     model.compile()
@@ -302,6 +337,11 @@ def fit_without_nsp():
         (
             lambda: pretrainer()({"token_ids": np.ones((1, 4), int), "attention_mask": np.ones((1, 4))}),
             "attention_mask",
+        ),
+        (lambda: pretrainer()({"token_ids": np.array([[1.5]])}), "holds 1.5"),
+        (
+            lambda: pretrainer(dtype="mixed_bfloat16")({"token_ids": np.ones((1, 2))}),
+            "bfloat16.*integer dtype",
         ),
         (lambda: pretrainer()(np.ones((1, 4), int)), "dictionary"),
         (lambda: BertEncoder.from_size("huge", 20), "'large'.*'huge'"),

@@ -137,9 +137,8 @@ class Recurrent(RecurrentOptions):
         training: bool = False,
         sequences_mask: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
-        run = self._prepare(
-            sequences, initial_state, _masks.resolve(sequences, mask, sequences_mask), training
-        )
+        mask = _masks.resolve(sequences, mask, sequences_mask)
+        run = self._prepare(sequences, initial_state, mask, training)
         state, outputs = self._loop(run)
         if self._memory is not None:
             self._memory.write(state)
@@ -147,7 +146,11 @@ class Recurrent(RecurrentOptions):
         if not self.return_sequences:
             outputs = self._last_real(outputs, run.mask)
         elif self.go_backwards:
-            outputs = ops.flip(outputs, axis=1)
+            outputs = _masks.attach(
+                ops.flip(outputs, axis=1), None if mask is None else ops.flip(mask, axis=1)
+            )
+        else:
+            outputs = _masks.attach(outputs, mask)  # Keras overlooks a mask that is passed by position
         return (outputs, *state) if self.return_state else outputs
 
     def trace(

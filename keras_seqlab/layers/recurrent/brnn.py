@@ -76,6 +76,8 @@ class BRNN(keras.Layer):
             setattr(self, option, forward)
         for direction in self._directions:
             direction.supports_masking = True  # or Keras 3.16's own layers warn that they drop the mask
+            if not self.trainable:  # Keras does not pass the constructor's argument on
+                direction.trainable = False
 
     @property
     def _directions(self) -> tuple[keras.Layer, keras.Layer]:
@@ -116,12 +118,16 @@ class BRNN(keras.Layer):
         elif mask is not None:
             mask = ops.any(mask, axis=1)
         outputs = [_masks.zero_padding(output, mask) for output in self._merge(forward[0], backward[0])]
+        if self.return_sequences:
+            outputs = [_masks.attach(output, mask) for output in outputs]
         return _unwrap(*outputs, *forward[1:], *backward[1:])
 
     def trace(
         self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, mask: Tensor | None = None
     ) -> dict[str, dict[str, Tensor]]:
         """Each direction's `Recurrent.trace`, under "forward" and "backward", in the input's time order."""
+        if not self.built:
+            self.build(tuple(sequences.shape))
         forward, backward = (
             direction.trace(sequences, state, mask)
             for direction, state in zip(self._directions, self._split(initial_state), strict=True)

@@ -10,7 +10,7 @@ from keras import constraints, initializers, ops, regularizers
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
-from keras_seqlab.layers.transformer._steps import at_once
+from keras_seqlab.layers.transformer._parts import at_once
 
 # Finite, so that a query with no key has a finite softmax, which is then discarded.
 _HIDDEN_SCORE = -1e30
@@ -114,6 +114,7 @@ class MultiHeadAttention(keras.Layer):
             kernel_constraint=self.kernel_constraint,
             bias_constraint=self.bias_constraint,
             dtype=self.dtype_policy,
+            trainable=self.trainable,
             name=name,
         )
         dense.build((None, None, *input_axes))
@@ -186,7 +187,7 @@ class MultiHeadAttention(keras.Layer):
             )
 
     def _four_axes(self, attention_mask: Tensor, query: Tensor, value: Tensor) -> Tensor:
-        mask = ops.cast(attention_mask, "bool")
+        mask = _masks.as_booleans(attention_mask, "attention_mask")
         mask = {2: lambda: mask[None, None], 3: lambda: mask[:, None]}.get(len(mask.shape), lambda: mask)()
         full = (query.shape[0], self.num_heads, query.shape[1], value.shape[1])
         if not _checks.shapes_agree(tuple(None if size == 1 else size for size in mask.shape), full):

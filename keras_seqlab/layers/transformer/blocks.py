@@ -8,7 +8,7 @@ from keras import activations, initializers
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
-from keras_seqlab.layers.transformer._steps import at_once
+from keras_seqlab.layers.transformer._parts import at_once
 from keras_seqlab.layers.transformer.attention import MultiHeadAttention
 
 
@@ -126,8 +126,7 @@ class TransformerEncoder(keras.Layer):
 
         y = at_once(self._feed_forward, self._before(self.feedforward_norm, x))
         x = _masks.zero_padding(self._after(self.feedforward_norm, x, y, training), query_mask)
-        if outside is not None:
-            x = _masks.attach(_checks.nan_where(outside, x), query_mask)
+        x = _masks.attach(x if outside is None else _checks.nan_where(outside, x), query_mask)
         return (x, scores) if return_attention_scores else x
 
     def _feed_forward(self, x: Tensor) -> Tensor:
@@ -145,6 +144,7 @@ class TransformerEncoder(keras.Layer):
             "kernel_initializer": clone(self.kernel_initializer),
             "bias_initializer": clone(self.bias_initializer),
             "dtype": self.dtype_policy,
+            "trainable": self.trainable,
             "name": name,
         }
 
@@ -163,7 +163,7 @@ class TransformerEncoder(keras.Layer):
 
     def _norm(self, name: str) -> keras.Layer:
         norm = keras.layers.LayerNormalization(
-            epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, name=name
+            epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, trainable=self.trainable, name=name
         )
         norm.build((None, None, self._width))
         return norm

@@ -8,7 +8,7 @@ from keras import activations, initializers, ops
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Shape, Tensor
-from keras_seqlab.layers.transformer._steps import at_once
+from keras_seqlab.layers.transformer._parts import at_once
 
 
 def bert_initializer() -> keras.initializers.Initializer:
@@ -71,11 +71,12 @@ class MaskedLMHead(keras.Layer):
             activation=self.activation,
             kernel_initializer=clone(self.kernel_initializer),
             dtype=self.dtype_policy,
+            trainable=self.trainable,
             name="dense",
         )
         self.dense.build(inputs_shape)
         self.norm = keras.layers.LayerNormalization(
-            epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, name="norm"
+            epsilon=self.layer_norm_epsilon, dtype=self.dtype_policy, trainable=self.trainable, name="norm"
         )
         self.norm.build((None, None, self.token_embedding.output_dim))
         self.bias = self.add_weight(name="bias", shape=(self.token_embedding.input_dim,), initializer="zeros")
@@ -143,7 +144,11 @@ class NextSentenceHead(keras.Layer):
                 f"(batch, examples, features). Received shape {tuple(inputs_shape)}."
             )
         self.dense = keras.layers.Dense(
-            2, kernel_initializer=clone(self.kernel_initializer), dtype=self.dtype_policy, name="dense"
+            2,
+            kernel_initializer=clone(self.kernel_initializer),
+            dtype=self.dtype_policy,
+            trainable=self.trainable,
+            name="dense",
         )
         self.dense.build(inputs_shape)
 

@@ -10,17 +10,9 @@ from keras_seqlab import _backend, _checks, _masks
 from keras_seqlab._config import clone, register
 from keras_seqlab._types import Config, Shape, Tensor
 from keras_seqlab.initializers import sinusoids
+from keras_seqlab.layers.transformer._parts import look_up
 
 _TOO_LONG = "Shorten or split the sequence, or raise `max_sequence_length`."
-
-
-def look_up(table: Tensor, ids: Tensor) -> Tensor:
-    """`table[ids]`, with the same gradient on every backend.
-
-    TensorFlow would give a row for each lookup, and Keras's optimizers square and clip those without adding
-    up the rows of a repeated id. The reshape makes it add them.
-    """
-    return ops.take(ops.reshape(table, table.shape), ids, axis=0)
 
 
 @register
@@ -50,7 +42,7 @@ class PositionalEncoding(keras.Layer):
         mask = _masks.resolve(inputs, mask)
         table = sinusoids(ops.arange(ops.shape(inputs)[1]), width, self.compute_dtype)
         encoding = ops.take(table, _masks.positions(inputs, mask), axis=0)
-        return _masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask)
+        return _masks.attach(_masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask), mask)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return inputs_shape
@@ -105,8 +97,8 @@ class LearnedPositionalEncoding(keras.Layer):
         else:
             positions = _masks.zero_padding(positions, mask)
         positions, outside = _checks.indices(positions, self.max_sequence_length, "positions", _TOO_LONG)
-        encoding = _checks.nan_where(outside, look_up(self.embeddings, positions))
-        return _masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask)
+        encoding = _checks.nan_where(outside, look_up(self, positions))
+        return _masks.attach(_masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask), mask)
 
     def _check_length(self, inputs: Tensor, mask: Tensor | None) -> None:
         length, limit = inputs.shape[1], self.max_sequence_length

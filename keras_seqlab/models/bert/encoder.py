@@ -10,7 +10,7 @@ from keras_seqlab import _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
-from keras_seqlab.layers.transformer.position import look_up
+from keras_seqlab.layers.transformer._parts import look_up
 from keras_seqlab.models.bert.encoder_base import EncoderBase
 from keras_seqlab.models.bert.layout import Layout
 from keras_seqlab.models.bert.parts import BertNormal
@@ -200,8 +200,8 @@ class BertEncoder(EncoderBase):
             ids, outside = _checks.indices(
                 _masks.zero_padding(ids, layout.mask), embedding.input_dim, name, remedy
             )
-            rows = embedding(ids) if embedding.quantization_mode else look_up(embedding.embeddings, ids)
-            return _checks.nan_where(outside, ops.cast(rows, self.compute_dtype))
+            rows = embedding(ids) if embedding.quantization_mode else look_up(embedding, ids)
+            return _checks.nan_where(outside, rows)
 
         x = embed(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
         x = x + embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")

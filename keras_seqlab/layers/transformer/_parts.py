@@ -1,0 +1,35 @@
+"""Ways to use Keras's dense layers and tables that behave alike on every backend."""
+
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from keras_seqlab._types import Tensor
+
+
+def at_once(function: Callable[[Tensor], Tensor], sequences: Tensor) -> Tensor:
+    """`function(sequences)`, for a function that maps each step alone, run on the rows joined into one.
+
+    TensorFlow would otherwise do a matrix product for each row, and add up a kernel's gradient from as many.
+    """
+    joined = function(ops.reshape(sequences, (1, -1, *sequences.shape[2:])))
+    return ops.reshape(joined, (*ops.shape(sequences)[:2], *joined.shape[2:]))
+
+
+class _Lookup(keras.Layer):
+    """Inside a layer without `autocast`, weights read in their own dtype."""
+
+    def call(self, ids: Tensor, owner: keras.Layer) -> Tensor:
+        table = owner.embeddings
+        # TensorFlow would give the gradient as a row for each lookup, and Keras's optimizers square and clip
+        # those without adding up the rows of a repeated id. The reshape makes it add them.
+        return ops.take(ops.reshape(table, table.shape), ids, axis=0)
+
+
+_LOOKUP = _Lookup(name="lookup", autocast=False, dtype="float32")
+
+
+def look_up(owner: keras.Layer, ids: Tensor) -> Tensor:
+    """`owner.embeddings[ids]`. It casts last: in 16 bits, a frequent id's gradient would stop adding up."""
+    return ops.cast(_LOOKUP(ids, owner=owner), owner.compute_dtype)
