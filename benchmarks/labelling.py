@@ -4,8 +4,13 @@ python -m benchmarks.labelling --conllu en_ewt-ud-train.conllu
 """
 
 import argparse
+import ctypes
 import functools
+import os
+import sys
 from pathlib import Path
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its pool of memory would hide what a step takes
 
 import keras
 import numpy as np
@@ -60,13 +65,16 @@ def loss_step(name: str, steps: int) -> Step:
 
 
 def compare_lengths(rounds: int) -> None:
-    print(
-        f"| Loss | Backend | ms, {STEPS[0]} : {STEPS[1]} steps | Ratio | MB | Ratio |\n|---|---|---|---|---|---|"
-    )
-    for name in ("CRF", "CTC"):
-        training_steps = {steps: loss_step(name, steps) for steps in STEPS}
-        times = [1000 * timing.median for timing in interleave(training_steps, rounds).values()]
-        sizes = [peak_megabytes(step) for step in training_steps.values()]
+    losses = {name: {steps: loss_step(name, steps) for steps in STEPS} for name in ("CRF", "CTC")}
+    timings = {name: interleave(steps, rounds) for name, steps in losses.items()}
+    if sys.platform == "linux":
+        # From here on glibc hands freed memory back at once, so that no step hides in what it has kept.
+        for trim_or_mmap_threshold in (-1, -3):
+            ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, 1 << 16)
+    print(f"| Loss | Backend | ms, {STEPS[0]} : {STEPS[1]} steps | Ratio | MB | Ratio |\n{'|---' * 6}|")
+    for name, steps in losses.items():
+        times = [1000 * timing.median for timing in timings[name].values()]
+        sizes = [max(peak_megabytes(step) for _ in range(2)) for step in steps.values()]
         cells = [f"{short:.1f} : {long:.1f} | {long / short:.1f}" for short, long in (times, sizes)]
         print(f"| {name} | {BACKEND} | {' | '.join(cells)} |", flush=True)
 
