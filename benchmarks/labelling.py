@@ -1,16 +1,15 @@
 """Times an epoch with and without buckets, and the CRF and CTC on short and long rows.
 
 python -m benchmarks.labelling --conllu en_ewt-ud-train.conllu
+
+On TensorFlow, read memory from a second run with TF_ENABLE_ONEDNN_OPTS=0: oneDNN's pool hides it.
 """
 
 import argparse
 import ctypes
 import functools
-import os
 import sys
 from pathlib import Path
-
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its pool of memory would hide what a step takes
 
 import keras
 import numpy as np

@@ -219,7 +219,7 @@ def _pairs(
 def _rows(name: str, sequences: Sequences) -> list[list]:
     if ops.is_tensor(sequences):
         sequences = ops.convert_to_numpy(sequences)
-    rows = [ops.convert_to_numpy(row) if ops.is_tensor(row) else row for row in sequences]
+    rows: list[Any] = [ops.convert_to_numpy(row) if ops.is_tensor(row) else row for row in sequences]
     if isinstance(sequences, str) or not all(isinstance(row, Sequence) or np.ndim(row) == 1 for row in rows):
         raise TypeError(
             f"`{name}` must be a list of label sequences. Put a single sequence in a list. Decode a model's "

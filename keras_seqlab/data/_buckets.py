@@ -44,7 +44,7 @@ class Column:
     def padded(self, rows: np.ndarray, bucket: int) -> np.ndarray:
         batch = np.zeros((len(rows), *self._padded[bucket]), self.dtype)
         for place, row in enumerate(rows):
-            batch[(place, *map(slice, self.rows[row].shape))] = self.rows[row]
+            batch[place, ...][tuple(map(slice, self.rows[row].shape))] = self.rows[row]
         return batch
 
 

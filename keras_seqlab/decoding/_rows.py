@@ -21,8 +21,13 @@ class Rows:
         self._is_list = isinstance(scores, list | tuple) and mask is None
         if mask is None and ops.is_tensor(scores):
             mask = _masks.attached_to(scores)
-        self._rows: Any = [_array(row) for row in scores] if self._is_list else _array(scores)
-        shapes = [(len(scores), *row.shape) for row in self._rows] if self._is_list else [self._rows.shape]
+        self._rows: Any
+        if self._is_list:
+            self._rows = [_array(row) for row in scores]
+            shapes = [(len(scores), *row.shape) for row in self._rows]
+        else:
+            self._rows = _array(scores)
+            shapes = [self._rows.shape]
         for shape in shapes:
             if len(shape) != 2 + len(axes) or len(set(shape[2:])) != 1:
                 raise ValueError(

@@ -4,6 +4,7 @@ Each decoder takes a padded batch and its mask, and gives zeros at padding. A te
 A list of unpadded rows, as `BucketedDataset.predict` returns, gives a list.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,7 @@ def viterbi(potentials: Any, mask: Any = None, *, return_scores: bool = False) -
     for row in rows:
         best = _forward(row, np.maximum)
         path = np.zeros(len(row), int)
-        into_next = 0.0
+        into_next = np.zeros(row.shape[-1])
         for step in reversed(range(len(row))):
             path[step] = (best[step] + into_next).argmax()
             into_next = row[step, :, path[step]]
@@ -110,9 +111,7 @@ def allowed_transitions(tags: Sequence[str]) -> np.ndarray:
     is_open, continues = np.isin(roles, ("B", "I"))[:, None], np.isin(roles, ("I", "E"))
     must_close = np.isin(roles, ("E", "S")).any()
     allowed = np.where(continues, is_open & (kinds[:, None] == kinds), ~(is_open & must_close))
-    if stranded := [
-        tags[index] for index in np.flatnonzero(continues & ~np.isin(kinds, kinds[roles == "B"]))
-    ]:
+    if stranded := list(itertools.compress(tags, continues & ~np.isin(kinds, kinds[roles == "B"]))):
         raise ValueError(
             f"The tags {stranded} could never be predicted, since no B- tag begins their type. Add it, and "
             "make sure that every entity in the data begins with one."
