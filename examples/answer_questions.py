@@ -33,6 +33,8 @@ args = parser.parse_args()
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
 if bool(args.passage) != bool(args.ask) or not (args.train or args.test or args.ask):
     parser.error("give --train, --test, or --passage together with --ask")
+if args.train and args.output.is_file():
+    parser.error(f"--output must be a folder, but {args.output} is a file")
 
 
 def read_text(path: Path) -> str:

@@ -31,6 +31,9 @@ parser.add_argument("--truncate", action="store_true", help="cut texts that are 
 parser.add_argument("--output", type=Path, default=Path("output/classifier"))
 args = parser.parse_args()
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
+csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
+if args.output.is_file():
+    parser.error(f"--output must be a folder, but {args.output} is a file")
 
 
 def read_table(path: Path) -> tuple[list[str], list[str]]:
@@ -79,6 +82,7 @@ tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
 model = ksl.models.BertClassifier.from_pretrained(args.model, labels=names, task="single_label")
 options = {"truncate": args.truncate, "batch_size": args.batch_size}
 data = model.make_dataset(train_texts, train_labels, tokenizer, lengths=6, **options)
+model.make_dataset(test_texts, test_labels, tokenizer, **options)  # refuses a long text before the training
 steps = args.epochs * len(data)
 model.compile(ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=steps, bias_correction=True))
 model.fit(data, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
