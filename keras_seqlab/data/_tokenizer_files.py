@@ -39,12 +39,16 @@ def load(
     config = settings("tokenizer_config.json")
     if lowercase is not None:
         config["do_lower_case"] = lowercase
+    if path.name == "vocab.txt" and not config.get("tokenizer_class"):  # older models name it here alone
+        config["tokenizer_class"] = settings("config.json").get("tokenizer_class")
     pipeline = _read_vocabulary(path, config) if path.name == "vocab.txt" else _read_pipeline(path)
     # As in `transformers`, the configuration overrules tokenizer.json.
     if isinstance(pipeline.normalizer, normalizers.BertNormalizer):
         for attribute, key in _NORMALIZER_KEYS.items():
             if key in config:
                 setattr(pipeline.normalizer, attribute, config[key])
+    elif lowercase is not None:
+        raise ValueError(f"'{path}' normalizes text its own way, which `lowercase` cannot change. Omit it.")
 
     added = {int(index): entry for index, entry in config.get("added_tokens_decoder", {}).items()}
     if "added_tokens_decoder" not in config:  # older releases keep these in files of their own

@@ -124,6 +124,13 @@ def test_every_spelling_gives_the_same_weights(folder, change):
     assert (model.encoder.activation, model.encoder.layer_norm_epsilon) == (keras.activations.gelu, 1e-12)
 
 
+def test_of_two_output_biases_the_decoders_counts(folder):
+    bias = normal(TOKENIZER.vocabulary_size)
+    edit_tensors(folder, lambda tensors: tensors | {"cls.predictions.decoder.bias": bias})
+    with pytest.warns(UserWarning, match=r"go unused: cls\.predictions\.bias\.$"):
+        assert_close(BertPretrainer.from_pretrained(folder).mlm_head.bias, bias)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sharded_half_precision_files(tmp_path, dtype):
     peer = make_peer("BertForPreTraining").to(dtype)
@@ -154,6 +161,21 @@ def test_fresh_and_unused_weights_are_listed(folder):
     clone = BertEncoder.from_config(model.encoder.get_config())
     for drawn in (model.encoder.pooler.kernel, model.head.kernel, clone.token_embedding.embeddings):
         assert 0.01 < array(drawn).std() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "verdict"),
+    [
+        ("BertForTokenClassification", BertTagger, "do not depend on them"),
+        ("BertForQuestionAnswering", BertSpanExtractor, "do not depend on them"),
+        ("BertForMaskedLM", BertPretrainer, "do not depend on them"),
+        ("BertForMaskedLM", BertEncoder, "before you rely on them"),
+    ],
+)
+def test_a_fresh_pooler_needs_training_only_where_it_is_read(tmp_path, architecture, kind, verdict):
+    make_peer(architecture).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=rf"start fresh.*{verdict}: pooler\.dense\.weight"):
+        kind.from_pretrained(tmp_path)
 
 
 def test_the_pooler_is_exported_with_next_sentence_off(folder, peer, tmp_path):
@@ -191,6 +213,32 @@ def test_labels_decide_whether_the_head_is_kept(tmp_path):
             assert array(kind.from_pretrained(tmp_path, **options).head.kernel).std() < 0.05
 
 
+def test_a_head_can_be_named_where_the_checkpoint_fails_to(tmp_path):
+    rate = np.float32(0.25)
+    BertClassifier(BertEncoder(9, 1, 2, 8, 12, attention_dropout=rate), 2).save_pretrained(tmp_path)
+    for names in ({0: "x", 1: "x"}, {1: "x", 2: "y"}):
+        edit_config(tmp_path, id2label=names)
+        with pytest.raises(ValueError, match=r"`id2label` of.*Pass `labels=` to name its 2 outputs"):
+            BertClassifier.from_pretrained(tmp_path)
+    model = BertClassifier.from_pretrained(tmp_path, labels=["no", "yes"], dropout=0)
+    assert (model.loading_report.fresh, model.head_dropout) == ((), 0)
+    for options in ({"num_classes": 0}, {"labels": 2}):
+        with pytest.raises((ValueError, TypeError), match=f"`{next(iter(options))}` must be"):
+            BertClassifier.from_pretrained(tmp_path, **options)
+
+
+def test_a_tokenizer_that_would_split_otherwise_is_refused(folder):
+    (folder / "vocab.txt").write_text("\n".join(TOKENIZER.vocabulary), encoding="utf-8")
+    edit_config(folder, tokenizer_class="BertJapaneseTokenizer")
+    with pytest.raises(ValueError, match="belongs to a BertJapaneseTokenizer"):
+        ksl.data.WordPieceTokenizer.from_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    content = json.loads((folder / "tokenizer.json").read_bytes()) | {"normalizer": {"type": "Lowercase"}}
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="`lowercase` cannot change"):
+        ksl.data.WordPieceTokenizer.from_pretrained(folder, lowercase=False)
+
+
 def cut_off(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-10])
@@ -210,6 +258,11 @@ def untied(folder):
     edit_config(folder, tie_word_embeddings=False)
 
 
+def tied_in_name_only(folder):
+    matrix = normal(TOKENIZER.vocabulary_size, 8)
+    edit_tensors(folder, lambda tensors: tensors | {"cls.predictions.decoder.weight": matrix})
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -226,6 +279,7 @@ def untied(folder):
         (pickled, r"pytorch_model\.bin are a pickle"),
         (index_pointing_elsewhere, "files beside it"),
         (untied, "tie_word_embeddings=False"),
+        (tied_in_name_only, "output matrix of its own"),
         (lambda f: edit_tensors(f, lambda t: {f"x.{k}": v for k, v in t.items()}), r"none of.*'x\.bert"),
         (lambda f: edit_tensors(f, lambda t: {k: v.astype("int8") for k, v in t.items()}), "I8.*quantized"),
     ],

@@ -222,6 +222,22 @@ def models(tmp_path_factory):
 LONG, T = "a " * 15, TOKENIZER
 
 
+@pytest.mark.parametrize("targets", [np.array([True, False]), keras.ops.convert_to_tensor([1, 0])])
+def test_class_ids_may_be_booleans_or_a_tensor(models, targets):
+    assert models["one"].make_dataset(["a", "a b"], targets, T, shuffle=False)[0][1].tolist() == [1, 0]
+
+
+def test_the_taggers_weights_follow_their_words_into_windows(models):
+    sentences = [["a"], ["cats"] * 10]
+    tags, given = [[0], [1] * 10], [0.5, range(1, 11)]
+    x, y, weights = models["tagger"].make_dataset(sentences, tags, T, sample_weight=given, shuffle=False)[0]
+    assert weights[x["word_mask"]].tolist() == [0.5, *range(1, 11)]
+    logits = np.broadcast_to(np.log([0.5, 0.25, 0.25], dtype="float32"), (*y.shape, 3)).copy()
+    scores = scores_of(models["tagger"], x, y, logits, keras.ops.convert_to_tensor(weights))
+    assert_close(scores["loss"], np.average(np.log([2, 4]), weights=[0.5, 55]))
+    assert_close(scores["accuracy"], 0.5 / 55.5)
+
+
 @pytest.mark.parametrize(
     ("name", "call", "message"),
     [
@@ -246,6 +262,9 @@ LONG, T = "a " * 15, TOKENIZER
         ("one", lambda m: m.make_dataset(["a"], [2], T), "is 2.*id under 2"),
         ("one", lambda m: m.make_dataset(["a"], [], T), "'texts': 1, 'targets': 0"),
         ("one", lambda m: m.make_dataset([], [], T), "no examples"),
+        ("one", lambda m: m.make_dataset(["a", "b"], {0: 1, 1: 0}, T), "`targets` must be a list"),
+        ("many", lambda m: m.make_dataset(["a"], [{"no": 0, "yes": 1}], T), "list of label names.*'no': 0"),
+        ("many", lambda m: m.make_dataset(["a"], [{0, 1}], T), "list of label names.*{0, 1}"),
         ("many", lambda m: m.make_dataset(["a"], [[0, 2]], T), r"a 0 or 1 for each.*\[0, 2\]"),
         ("value", lambda m: m.make_dataset(["a"], [float("nan")], T), "finite number.*nan"),
         ("value", lambda m: m.classify("a", T), "Call `score`"),
@@ -253,6 +272,7 @@ LONG, T = "a " * 15, TOKENIZER
         ("tagger", lambda m: m.tag([LONG.split()], T, overlap=14), "`overlap` is 14.*14 pieces"),
         ("tagger", lambda m: m.find_entities("a", T), "tags such as 'O'.*LABEL_0"),
         ("tagger", lambda m: m.make_dataset([["a", "b"]], [[0]], T), "2 words and 1 tags"),
+        ("tagger", lambda m: m.make_dataset([["a"]], [[0]], T, sample_weight=[[1, 1]]), "sentence's 1 words"),
         ("span", lambda m: m.answer(LONG, "a", T), "Question 0 takes 15 pieces"),
         ("span", lambda m: m.make_dataset(["a"], ["a b"], [(2, 9)], T), r"3 characters.*\(2, 9\)"),
         ("span", lambda m: m.make_dataset(["a"], ["a b"], [(1, 2)], T), "of some text"),

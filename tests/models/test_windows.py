@@ -113,6 +113,19 @@ def test_answers_are_ordered_short_and_whole_words(extractor):
     assert (empty.text, empty.start, empty.stop) == ("", 0, 0)
 
 
+def test_entities_and_answers_keep_a_final_combining_accent(tagger, extractor):
+    name = "New York\u0323\u0301"
+    for text in (name, f"{name}, a"):
+        assert [entity.text for entity in tagger.find_entities(text, TOKENIZER)] == [name]
+        assert extractor.answer("who", text, TOKENIZER).text == name
+
+
+def test_each_window_takes_its_questions_weight(extractor):
+    examples = ["a", "b"], ["a", "cat " * 12], [None, None]
+    _, _, weights = extractor.make_dataset(*examples, TOKENIZER, sample_weight=[3, 0.5], shuffle=False)[0]
+    assert weights.tolist() == [3, 0.5, 0.5]
+
+
 def test_no_answer_only_on_request(extractor):
     passages = ["a b " * 9, "a b " * 9 + "New York"]
     assert all(answer.text for answer in extractor.answer("who", passages, TOKENIZER))

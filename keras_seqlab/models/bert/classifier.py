@@ -1,7 +1,7 @@
 """BERT for labelling a whole text, or a pair of texts."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import keras
@@ -110,7 +110,8 @@ class BertClassifier(LabelledTask):
             **options: For `BucketedDataset`, such as `batch_size` and `sample_weight`.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=1 if pairs is None else 2)
-        inputs, targets = rows.whole_texts(tokenizer, texts, pairs, limit, truncate), list(targets)
+        inputs = rows.whole_texts(tokenizer, texts, pairs, limit, truncate)
+        targets = rows.in_order("targets", targets)
         rows.same_count(texts=inputs, targets=targets)
         if self.task == "single_label":
             return rows.dataset(inputs, self._label_ids(targets, "targets"), **options)
@@ -182,7 +183,8 @@ class BertClassifier(LabelledTask):
         return results[0] if isinstance(texts, str) else results
 
     def _target_vector(self, target: Any, name: str) -> np.ndarray:
-        values = [target] if isinstance(target, str) or not isinstance(target, Iterable) else list(target)
+        is_lone = isinstance(target, str | Mapping) or not isinstance(target, Iterable)
+        values = [target] if is_lone else list(target)
         several = self.task == "multi_label"
         if several and all(isinstance(value, str) for value in values):
             return np.isin(np.arange(self.num_classes), self._label_ids(values, name)).astype("float32")
@@ -190,7 +192,7 @@ class BertClassifier(LabelledTask):
         fits = (
             vector.dtype.kind in "biuf" and vector.shape == (self.num_classes,) and np.isfinite(vector).all()
         )
-        if not fits or (several and not ((vector >= 0) & (vector <= 1)).all()):
+        if not fits or isinstance(target, Set) or (several and not ((vector >= 0) & (vector <= 1)).all()):
             wanted = "a list of label names, or a 0 or 1" if several else "a finite number"
             raise ValueError(
                 f"`{name}` must be {wanted} for each of the {self.num_classes} outputs. "
@@ -215,10 +217,7 @@ class BertClassifier(LabelledTask):
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
         arguments = super()._head_arguments(checkpoint, options)
         stored = cls._stored_labels(checkpoint)
-        if isinstance(arguments.get("labels"), Iterator):
-            arguments["labels"] = list(arguments["labels"])
-        count = arguments.get("num_classes") or len(arguments["labels"])
-        if stored and count == len(stored):  # a new head starts from the default task
+        if stored and len(arguments["labels"]) == len(stored):  # a new head starts from the default task
             tasks = {problem: task for task, problem in _PROBLEM_TYPES.items()}
             arguments.setdefault("task", tasks.get(checkpoint.config.get("problem_type", "")))
         return arguments

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 
 from keras_seqlab import _checks
 from keras_seqlab._types import Config, Tensor
@@ -52,7 +53,8 @@ class LabelledTask(BertTask):
         ids: dict[Any, int] = {label: index for index, label in enumerate(self.labels)}
         ids |= {index: index for index in range(len(self.labels))}
         found = []
-        for index, label in enumerate(given):
+        for index, entry in enumerate(given):
+            label = entry.item() if isinstance(entry, np.generic) else entry
             if not isinstance(label, str | numbers.Real) or label not in ids:
                 raise ValueError(
                     f"`{name}[{index}]` is {brief(label)}, which is neither one of the model's `labels`, "
@@ -71,16 +73,21 @@ class LabelledTask(BertTask):
         kinds = set(checkpoint.config.get("architectures") or []).intersection(_ARCHITECTURES)
         if _HEAD[0] not in checkpoint.shapes or kinds - {cls._architecture}:
             return None
-        names = configuration.label_names(checkpoint.config, checkpoint.source)
-        return tuple(names) if names else _numbered(checkpoint.shapes[_HEAD[0]][0])
+        return configuration.label_names(checkpoint.config) or _numbered(checkpoint.shapes[_HEAD[0]][0])
 
     @classmethod
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
         stored, count = cls._stored_labels(checkpoint), options.get(cls._count_argument)
-        arguments = {"head_dropout": checkpoint.config.get("classifier_dropout")} | options
-        if options.get("labels") is None and (count is None or (stored and count == len(stored))):
-            arguments["labels"] = stored or _numbered(2)  # two, as in `transformers`
-        return arguments
+        config, labels = checkpoint.config, options.get("labels")
+        if labels is None and (count is None or (stored and count == len(stored))):
+            if stored and config.get("id2label") and not configuration.label_names(config):
+                raise ValueError(
+                    f"`id2label` of '{checkpoint.source}' must give each id from 0 a name of its own. Found: "
+                    f"{brief(config['id2label'])}. Pass `labels=` to name its {len(stored)} outputs."
+                )
+            labels = stored or _numbered(2)  # two, as in `transformers`
+        names = _names(cls._count_argument, count, labels)
+        return {"head_dropout": config.get("classifier_dropout")} | options | {"labels": names}
 
     def _load(self, checkpoint: Checkpoint) -> weights.LoadingReport:
         stored, slots = self._stored_labels(checkpoint), self._slots()
@@ -106,7 +113,8 @@ class LabelledTask(BertTask):
             "architectures": [self._architecture],
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
-            "classifier_dropout": self.head_dropout,
+            # None follows the encoder's rate, also where that is overruled on loading.
+            "classifier_dropout": None if self.head_dropout == self.encoder.dropout else self.head_dropout,
         }
 
 

@@ -68,15 +68,19 @@ class PretrainerBase(BertTask):
 
     @classmethod
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
-        if not checkpoint.ties_embeddings and "cls.predictions.decoder.weight" in checkpoint.shapes:
+        if "cls.predictions.decoder.weight" in checkpoint.shapes:
             raise ValueError(
-                f"'{checkpoint.source}' has tie_word_embeddings=False, and `BertPretrainer` always scores "
-                "tokens with the embedding table. The other BERT classes can load it."
+                f"'{checkpoint.source}' has an output matrix of its own, as with tie_word_embeddings=False, "
+                "and `BertPretrainer` always scores tokens with the embedding table. The other BERT classes "
+                "can load it."
             )
         has_mlm, has_nsp = (
             f"cls.{head}.bias" in checkpoint.shapes for head in ("predictions", "seq_relationship")
         )
         return {"next_sentence": has_nsp or not has_mlm} | options
+
+    def _reads_pooler(self) -> bool:
+        return self.next_sentence
 
     def _head_slots(self) -> dict[str, weights.Slot]:
         head = self.mlm_head

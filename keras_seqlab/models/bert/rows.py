@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import keras
@@ -10,8 +11,8 @@ import numpy as np
 
 from keras_seqlab import _checks
 from keras_seqlab._types import Nested
-from keras_seqlab.data import BucketedDataset, WordPieceTokenizer
-from keras_seqlab.data._checks import strings
+from keras_seqlab.data import BucketedDataset, Pieces, WordPieceTokenizer
+from keras_seqlab.data._checks import brief, strings
 
 Row: TypeAlias = dict[str, np.ndarray]  # the model's inputs for one text, without padding
 Texts: TypeAlias = str | Iterable[str]
@@ -57,6 +58,15 @@ def as_list(name: str, texts: Texts) -> list[str]:
     return strings(name, [texts] if isinstance(texts, str) else texts)
 
 
+def in_order(name: str, entries: Any) -> list:
+    """One entry for each example. A dictionary would yield its keys, and a set has no order."""
+    if isinstance(entries, Mapping | Set) or not isinstance(entries, Iterable):
+        raise TypeError(
+            f"`{name}` must be a list with an entry for each example. Received: {brief(entries)}."
+        )
+    return list(keras.ops.convert_to_numpy(entries) if keras.ops.is_tensor(entries) else entries)
+
+
 def same_count(**lists: Sequence) -> None:
     counts = {name: len(entries) for name, entries in lists.items()}
     if len(set(counts.values())) > 1:
@@ -100,6 +110,16 @@ def windows(length: int, room: int, overlap: int | None) -> list[Window]:
     starts = [*range(0, length - room, room - shared), length - room]
     borders = [0, *((left + room + right) // 2 for left, right in itertools.pairwise(starts)), length]
     return [Window(start, start + room, range(*borders[k : k + 2])) for k, start in enumerate(starts)]
+
+
+def characters(text: str, pieces: Pieces, first: int, last: int) -> tuple[int, int]:
+    """The start and stop in `text` of the pieces from `first` through `last`."""
+    start, stop = int(pieces.offsets[first, 0]), int(pieces.offsets[last, 1])
+    following = pieces.offsets[last + 1, 0] if last + 1 < len(pieces) else len(text)
+    # An uncased tokenizer drops combining accents, so the offsets leave out those that end a word.
+    while stop < following and unicodedata.category(text[stop]) == "Mn":
+        stop += 1
+    return start, stop
 
 
 def dataset(rows: list[Row], targets: Any, **options: Any) -> BucketedDataset:

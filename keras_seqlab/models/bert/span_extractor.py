@@ -91,6 +91,7 @@ class BertSpanExtractor(BertTask):
         *,
         max_length: int | None = None,
         overlap: int | None = None,
+        sample_weight: Iterable[float] | None = None,
         **options: Any,
     ) -> BucketedDataset:
         """Batches for `fit` and `evaluate`, with a row for each window.
@@ -100,11 +101,12 @@ class BertSpanExtractor(BertTask):
         Args:
             questions, passages, tokenizer, max_length, overlap: As in `answer`.
             answers: For each question, `(start, stop)` in characters of its passage, or None for no answer.
+            sample_weight: A number for each question, which each of its windows takes.
             **options: For `BucketedDataset`, such as `batch_size`.
         """
         limit = self._row_limit(tokenizer, max_length)
         texts, pieces, inputs, places = _windows(questions, passages, tokenizer, limit, overlap)
-        answers = list(answers)
+        answers = rows.in_order("answers", answers)
         rows.same_count(questions=texts, answers=answers)
         spans = [
             _answer_pieces(*parts) for parts in zip(range(len(texts)), answers, texts, pieces, strict=True)
@@ -121,6 +123,10 @@ class BertSpanExtractor(BertTask):
                 f"The answers {brief(sorted(unseen))} fit in no window. Raise `overlap` to their length "
                 "in pieces, and `max_length` above that."
             )
+        if sample_weight is not None:
+            given = rows.in_order("sample_weight", sample_weight)
+            rows.same_count(questions=texts, sample_weight=given)
+            options["sample_weight"] = [given[place.example] for place in places]
         return rows.dataset(inputs, dict(zip(_ENDS, targets.T, strict=True)), **options)
 
     def answer(
@@ -200,6 +206,9 @@ class BertSpanExtractor(BertTask):
             "weighted_metrics": {key: [keras.metrics.SparseCategoricalAccuracy("accuracy")] for key in _ENDS},
         }
 
+    def _reads_pooler(self) -> bool:
+        return False
+
     def _head_slots(self) -> dict[str, weights.Slot]:
         return weights.slots({"qa_outputs": self.head})
 
@@ -275,6 +284,6 @@ def _answer_pieces(index: int, answer: Any, passage: str, pieces: Pieces) -> tup
 
 def _whole_words(passage: str, pieces: Pieces, probability: float, first: int, last: int) -> Answer:
     words = pieces.word_ids
-    covered = pieces.offsets[(words >= words[first]) & (words <= words[last])]
-    start, stop = int(covered[0, 0]), int(covered[-1, 1])
+    covered = np.flatnonzero((words >= words[first]) & (words <= words[last]))
+    start, stop = rows.characters(passage, pieces, covered[0], covered[-1])
     return Answer(passage[start:stop], start, stop, probability)

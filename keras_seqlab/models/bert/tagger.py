@@ -116,6 +116,7 @@ class BertTagger(LabelledTask):
         *,
         max_length: int | None = None,
         overlap: int | None = None,
+        sample_weight: Iterable[float | Iterable[float]] | None = None,
         **options: Any,
     ) -> BucketedDataset:
         """Batches for `fit`, `evaluate` and `ksl.callbacks.LabellingMetrics`, grouped by length.
@@ -125,11 +126,14 @@ class BertTagger(LabelledTask):
         Args:
             sentences, tokenizer, max_length, overlap: As in `tag`.
             tags: A name or id for each word, or None for a dataset to `predict` on.
+            sample_weight: For each sentence a number, or a number for each of its words.
             **options: For `BucketedDataset`, such as `batch_size`.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
         texts = tokenizer.tokenize_words(sentences)
         inputs, places = _windows(texts, tokenizer, limit, overlap)
+        if sample_weight is not None:
+            options["sample_weight"] = _step_weights(sample_weight, texts, inputs, places)
         if tags is None:
             return rows.dataset(inputs, None, labels=self.labels, **options)
         ids = [self._label_ids(sentence, f"tags[{index}]") for index, sentence in enumerate(tags)]
@@ -217,6 +221,9 @@ class BertTagger(LabelledTask):
             found[index][words] = rows.softmax(logits[np.flatnonzero(inputs[row]["word_mask"])])
         return found
 
+    def _reads_pooler(self) -> bool:
+        return False
+
     def _compile_defaults(self) -> Config:
         accuracy = WordAccuracy("accuracy")
         return super()._compile_defaults() | {"loss": TokenCrossentropy(), "weighted_metrics": [accuracy]}
@@ -239,11 +246,31 @@ def _windows(
     return inputs, places
 
 
+def _step_weights(
+    given: Any, texts: list[Pieces], inputs: list[rows.Row], places: list[tuple[int, slice]]
+) -> list[np.ndarray]:
+    """For each row, its words' weights at their first pieces."""
+    weights = [np.asarray(weight) for weight in rows.in_order("sample_weight", given)]
+    rows.same_count(sentences=texts, sample_weight=weights)
+    found = []
+    for row, (index, words) in zip(inputs, places, strict=True):
+        weight, count = weights[index], len(texts[index].first_pieces)
+        if weight.dtype.kind not in "biuf" or weight.shape not in ((), (count,)):
+            raise ValueError(
+                f"`sample_weight[{index}]` must be a number, or one for each of the sentence's {count} "
+                f"words. Received: {brief(weight.tolist())}."
+            )
+        spread = np.zeros(len(row["word_mask"]), "float32")
+        spread[row["word_mask"]] = np.broadcast_to(weight, count)[words]
+        found.append(spread)
+    return found
+
+
 def _entities(text: str, pieces: Pieces, chances: np.ndarray, names: list[str]) -> list[Entity]:
     bounds = [*pieces.first_pieces, len(pieces)]
     found = []
     for kind, first, after in metrics.entities(names[tag] for tag in chances.argmax(axis=1)):
-        start, stop = int(pieces.offsets[bounds[first], 0]), int(pieces.offsets[bounds[after] - 1, 1])
+        start, stop = rows.characters(text, pieces, bounds[first], bounds[after] - 1)
         found.append(
             Entity(text[start:stop], kind, start, stop, float(chances[first:after].max(axis=1).mean()))
         )

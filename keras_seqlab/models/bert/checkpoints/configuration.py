@@ -94,10 +94,10 @@ def activation_name(activation: Any) -> str:
     )
 
 
-def label_names(config: Config, source: PathLike) -> list[str] | None:
-    names = config.get("id2label")
-    if not names:
-        return None
-    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
-        raise ValueError(f"`id2label` of '{source}' must name the ids from 0 without a gap. Found: {names}.")
-    return [str(names[str(index)]) for index in range(len(names))]
+def label_names(config: Config) -> tuple[str, ...]:
+    """The names in order of id, or none unless each id from 0 has one of its own."""
+    given = config.get("id2label")
+    if not isinstance(given, dict) or set(given) != set(map(str, range(len(given)))):
+        return ()
+    names = tuple(str(given[str(index)]) for index in range(len(given)))
+    return names if len(set(names)) == len(names) else ()

@@ -29,7 +29,8 @@ class Checkpoint:
 
     Attributes:
         config: The content of config.json.
-        shapes: Each tensor's shape, by today's name without the prefix "bert.".
+        shapes: Each tensor's shape, by today's name without the prefix "bert.". The MLM decoder's matrix
+            is among them only if it is not tied to the embedding.
     """
 
     def __init__(self, source: PathLike, revision: str | None) -> None:
@@ -52,13 +53,15 @@ class Checkpoint:
                         self.shapes[name] = tuple(file.get_slice(key).get_shape())
                         self._places[name] = path, key
         for copy, original in _TIED.items():
-            if copy in self.shapes and (self.ties_embeddings or copy.endswith("bias")):
+            is_bias = copy.endswith("bias")
+            if copy not in self.shapes or not (is_bias or self.config.get("tie_word_embeddings", True)):
+                continue
+            if original not in self.shapes or np.array_equal(self.read(copy), self.read(original)):
                 self.shapes.setdefault(original, self.shapes.pop(copy))
                 self._places.setdefault(original, self._places.pop(copy))
-
-    @property
-    def ties_embeddings(self) -> bool:
-        return self.config.get("tie_word_embeddings", True)
+            elif is_bias:  # `transformers` computes with the decoder's, so the other one goes unused
+                self.shapes[original], self.shapes[copy] = self.shapes[copy], self.shapes[original]
+                self._places[original], self._places[copy] = self._places[copy], self._places[original]
 
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
@@ -91,7 +94,8 @@ def write(
 
 
 def _write_json(path: Path, content: Config) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
+    text = json.dumps(content, indent=2, default=float)  # a rate may be a NumPy number
+    path.write_text(text + "\n", encoding="utf-8", newline="\n")
 
 
 def _canonical(key: str) -> str:
@@ -113,9 +117,9 @@ def _weight_files(source: PathLike, revision: str | None) -> list[Path]:
     path = find_file(source, _WEIGHTS, _INDEX, revision=revision)
     if path is None:
         raise FileNotFoundError(
-            f"'{source}' has no {_WEIGHTS}. Weights in pytorch_model.bin are a pickle, which can run code, "
-            "so they are never opened. If you trust them, load the model in `transformers` and write it "
-            "again with its `save_pretrained`. On the Hub, a `revision` may hold converted weights."
+            f"'{source}' has no {_WEIGHTS}. Any weights in pytorch_model.bin are a pickle, which can run "
+            "code, so they are never opened. If you trust them, load the model in `transformers` and write "
+            "it again with its `save_pretrained`. On the Hub, a `revision` may hold converted weights."
         )
     if path.name == _WEIGHTS:
         return [path]

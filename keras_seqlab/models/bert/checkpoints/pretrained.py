@@ -44,8 +44,13 @@ class Pretrained(Model):
         checkpoint = files.Checkpoint(name_or_folder, revision)
         model = cls._shaped_like(checkpoint, options)
         model.loading_report = report = model._load(checkpoint)
+        idle = tuple(
+            name for name in report.fresh if name.startswith("pooler.") and not model._reads_pooler()
+        )
+        needed = tuple(name for name in report.fresh if name not in idle)
         findings = {
-            "These weights start fresh, so train the model before you rely on them": report.fresh,
+            "These weights start fresh, so train the model before you rely on them": needed,
+            "These weights start fresh, but this model's outputs do not depend on them": idle,
             "These weights of the checkpoint go unused": report.unused,
         }
         if lines := [f"{finding}: {_listed(names)}." for finding, names in findings.items() if names]:
@@ -77,6 +82,9 @@ class Pretrained(Model):
 
     def _checkpoint_config(self) -> Config:
         raise NotImplementedError
+
+    def _reads_pooler(self) -> bool:
+        return True
 
     def _load(self, checkpoint: files.Checkpoint) -> weights.LoadingReport:
         return weights.load(self._slots(), checkpoint)
