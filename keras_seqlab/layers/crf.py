@@ -83,7 +83,8 @@ class CRF(keras.Layer):
         # Looking up each step's matrix (padding, first, later) makes fewer full-size arrays than selecting.
         zeros = ops.zeros_like(transitions)
         moves = ops.stack([zeros, zeros + start, transitions])
-        return ops.take(moves, real * ops.minimum(seen, 2), axis=0) + scores[:, :, None]
+        potentials = ops.take(moves, real * ops.minimum(seen, 2), axis=0) + scores[:, :, None]
+        return _masks.attach(potentials, mask)  # Keras overlooks a mask that is passed by position
 
     def _constrained_weights(self) -> list[Tensor]:
         weights = [

@@ -77,9 +77,9 @@ class Standardize(keras.Layer):
     def call(self, sequences: Tensor, mask: Tensor | None = None) -> Tensor:
         _checks.sequence_shape(self, sequences.shape, self.mean.shape[0])
         standardized = (ops.cast(sequences, self.variable_dtype) - self.mean) / self.deviation
-        return ops.cast(
-            _masks.zero_padding(standardized, _masks.resolve(sequences, mask)), self.compute_dtype
-        )
+        mask = _masks.resolve(sequences, mask)
+        outputs = ops.cast(_masks.zero_padding(standardized, mask), self.compute_dtype)
+        return _masks.attach(outputs, mask)  # Keras overlooks a mask that is passed by position
 
     def compute_output_shape(self, sequences_shape: Shape) -> Shape:
         return sequences_shape
@@ -87,6 +87,11 @@ class Standardize(keras.Layer):
 
 def _real_steps(sequences: Tensor | Iterable[Tensor], mask: Tensor | None) -> Iterator[np.ndarray]:
     """Each item's real steps in float64: (steps, features)."""
+    if isinstance(sequences, keras.utils.PyDataset):
+        raise TypeError(
+            "`adapt` cannot tell a dataset's inputs from its targets and padding. Pass the list of "
+            "sequences that the dataset was made from."
+        )
     if ops.is_tensor(sequences) or (isinstance(sequences, np.ndarray) and sequences.dtype != object):
         sequences, mask = [sequences], None if mask is None else [mask]
     pairs = ((item, None) for item in sequences) if mask is None else zip(sequences, mask, strict=True)

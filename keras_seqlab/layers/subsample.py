@@ -41,10 +41,14 @@ class Subsample(keras.Layer):
         self.mode = _checks.one_of("mode", mode, ("stack", "mean", "pick"))
 
     def call(self, sequences: Tensor, mask: Tensor | None = None) -> Tensor:
-        features = _checks.sequence_shape(self, sequences.shape)
+        _checks.sequence_shape(self, sequences.shape)
         mask = _masks.resolve(sequences, mask)
-        sequences = ops.cast(sequences, self.compute_dtype)
-        batch, time = ops.shape(sequences)[:2]
+        joined = self._join(ops.cast(sequences, self.compute_dtype), mask)
+        # Keras overlooks a mask that is passed by position.
+        return _masks.attach(joined, self.compute_mask(sequences, mask))
+
+    def _join(self, sequences: Tensor, mask: Tensor | None) -> Tensor:
+        (batch, time), features = ops.shape(sequences)[:2], sequences.shape[-1]
         lengths = time
         if mask is not None:
             steps = _masks.positions(sequences, None)

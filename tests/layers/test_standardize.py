@@ -2,8 +2,9 @@ import keras
 import numpy as np
 import pytest
 
+from keras_seqlab.data import BucketedDataset
 from keras_seqlab.layers import Standardize
-from tests.helpers import MASK, assert_close, masked, normal, with_filler
+from tests.helpers import MASK, ReadMask, assert_close, masked, normal, with_filler
 
 X = normal(5, 5, 4) * [1, 10, 0.1, 3] + [0, 5, -2, 100]
 PADDED = with_filler(X, MASK)
@@ -27,6 +28,15 @@ def adapted(*arguments, **options):
 )
 def test_adapt_counts_real_steps_only(arguments):
     assert_close(adapted(*arguments()).get_weights(), [X[MASK].mean(0), X[MASK].std(0)])
+
+
+def test_a_mask_passed_by_position_goes_on():
+    assert_close(ReadMask()(Standardize()(PADDED, MASK)), MASK)
+
+
+def test_a_dataset_is_refused():
+    with pytest.raises(TypeError, match="Pass the list of sequences"):
+        adapted(BucketedDataset(X, X))
 
 
 def test_constant_tiny_and_far_off_features_under_mixed_precision():

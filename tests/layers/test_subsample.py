@@ -26,6 +26,10 @@ def test_windows_count_real_steps(mode, wanted):
     assert layer(keras.Input(batch_shape=X.shape)).shape == wanted.shape
 
 
+def test_a_mask_passed_by_position_goes_on():
+    assert_close(ReadMask()(Subsample(3)(X, REAL)), [[1, 1, 0]])
+
+
 def test_a_window_may_be_longer_than_the_sequence():
     assert_close(Subsample(9, mode="mean")(X, mask=REAL), [[[31 / 5]]])
 

@@ -79,6 +79,11 @@ def test_paths_and_probabilities(allowed):
     assert_close(np.concatenate(ksl.decoding.tag_probabilities(rows)), probabilities[MASK])
 
 
+def test_a_mask_passed_by_position_reaches_the_loss():
+    layer, weights = build()
+    assert_close(ksl.losses.CRF(reduction=None)(TAGS, layer(SCORES, MASK)), row_losses(weights, SCORES))
+
+
 def test_fit_in_sequential_equals_enumeration(jit_compile):
     crf = ksl.layers.CRF(3, allowed_transitions=BIO)
     model = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), keras.layers.Dense(3), crf])
