@@ -54,6 +54,8 @@ class WeightNoise(keras.Layer):
             raise ValueError(f"`stddev` must be a number of at least 0. Received: stddev={stddev!r}")
         super().__init__(**{"dtype": layer.dtype_policy, "autocast": False} | kwargs)
         self.layer = layer
+        if not self.trainable:  # Keras does not pass the constructor's argument on
+            layer.trainable = False
         self.stddev = float(stddev)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)

@@ -107,6 +107,12 @@ def test_frozen_weights_get_no_noise():
     assert (array(layer(X, training=True)) == array(layer(X))).all()
 
 
+def test_a_frozen_wrapper_freezes_its_layer():
+    assert not keras.Sequential(
+        [keras.Input((None, 4)), WeightNoise(GRU(2), trainable=False)]
+    ).trainable_weights
+
+
 def test_under_mixed_precision_a_float32_layer_inside_keeps_its_precision():
     inside = keras.Sequential([keras.layers.Dense(2, dtype="float32")])
     layer = WeightNoise(inside, stddev=1e-9, dtype="mixed_bfloat16")
