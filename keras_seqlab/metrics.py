@@ -201,6 +201,11 @@ def _pairs(
             f"references and {len(second)} predictions."
         )
     samples = [next((row[0] for row in rows if row), None) for rows in (first, second)]
+    if nested := [sample for sample in samples if isinstance(sample, list | np.ndarray) and np.ndim(sample)]:
+        raise TypeError(
+            f"A label is a name or an id, but one is {nested[0]!r}. Decode a model's scores first, with "
+            "`ksl.decoding`, and keep one result a row."
+        )
     if None not in samples and isinstance(samples[0], str) != isinstance(samples[1], str):
         raise TypeError(
             f"The references hold labels like {samples[0]!r} and the predictions labels like {samples[1]!r}. "

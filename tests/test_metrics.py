@@ -75,6 +75,7 @@ def test_published_scores_of_wnut_submissions(data_dir, name, published):
         (metrics.label_accuracy, [[1]], [[1, 0]], "Sequence 0 has 1 reference labels and 2"),
         (metrics.label_accuracy, [["O"]], [[0]], "names on both sides"),
         (metrics.label_accuracy, [[0, 1]], np.zeros((1, 2, 3)), "Decode a model's scores"),
+        (metrics.sequence_accuracy, [[1]], [[[1], []]], "one result a row"),
         (metrics.label_error_rate, "abc", "abd", "Put a single sequence in a list"),
         (metrics.label_error_rate, [1, 2], [1, 2], "Put a single sequence in a list"),
         (metrics.label_error_rate, [[]], [[1]], "hold no labels"),

@@ -19,12 +19,13 @@ class LabellingMetrics(keras.callbacks.Callback):
 
     List it before the callbacks that read them, such as `EarlyStopping("val_entity_f1", mode="max")`.
     `ksl.metrics.entity_scores` writes `val_entity_precision`, `val_entity_recall` and `val_entity_f1`, and
-    the three again for each type, as in `val_entity_f1_person`. Under our CTC loss it also writes
+    the three again for each type in `data`, as in `val_entity_f1_person`. Under our CTC loss it also writes
     `val_impossible_rows`, the number of rows with too few frames for their labels.
 
     Args:
         data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays. Steps that the model's
-            mask leaves out, or whose own sample weight is 0, are not scored.
+            mask leaves out, whose own sample weight is 0, or whose label is the loss's `ignore_class`, are
+            not scored.
         metrics: Functions of references and predictions, such as those in `ksl.metrics`. A dictionary
             names them.
         decode: Turns a list of unpadded outputs into label ids. By default `ctc_greedy` under our CTC loss,
@@ -50,6 +51,7 @@ class LabellingMetrics(keras.callbacks.Callback):
         prefix: str = "val_",
     ) -> None:
         super().__init__()
+        self._given_by_name = isinstance(data, BucketedDataset) and data.labels is not None
         if isinstance(data, tuple | list) and len(data) == 2:
             data = BucketedDataset(*data, shuffle=False)
             data.labels = None if labels is None else list(labels)
@@ -72,30 +74,59 @@ class LabellingMetrics(keras.callbacks.Callback):
         self._data, self._metrics, self._decode, self._prefix = data, metrics, decode, prefix
         self._targets = targets
 
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        # Names need no padding, so the first one among them is a label that CTC would drop unnoticed.
+        if not (self._is_ctc and self._given_by_name and self._data.labels):
+            return
+        if rows := [index for index, row in enumerate(self._targets) if not row.all()]:
+            raise ValueError(
+                f"Row {rows[0]} has the label {self._data.labels[0]!r}, but for CTC the first of `labels` "
+                "stands for the blank. Put a name such as '<blank>' first, and give the model one more class."
+            )
+
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is None:
             return
         outputs, masks = self._data._predict(self.model)
-        if any(isinstance(loss, losses.CTC) for loss in keras.tree.flatten(self.model.loss)):
+        if self._is_ctc:
             references = [row[row != 0] for row in self._targets]
             predictions = (self._decode or decoding.ctc_greedy)(outputs)
             logs[f"{self._prefix}impossible_rows"] = len(impossible_rows(references, outputs))
         else:
             references, predictions = self._tags(outputs, masks)
+        self._check_references(references)
         named = self._data._named(row.astype(int) for row in references), self._data._named(predictions)
         for name, metric in self._metrics.items():
             result = metric(*named)
             found = _entity_logs(result) if isinstance(result, EntityScores) else {name: float(result)}
             logs.update({self._prefix + key: value for key, value in found.items()})
 
+    @property
+    def _is_ctc(self) -> bool:
+        return any(isinstance(loss, losses.CTC) for loss in keras.tree.flatten(self.model.loss))
+
+    def _check_references(self, references: list[np.ndarray]) -> None:
+        size = np.inf if self._data.labels is None else len(self._data.labels)
+        for index, row in enumerate(references):
+            if (strays := row[(row < 0) | (row >= size)]).size:
+                raise ValueError(
+                    f"Row {index} of `data` has the id {strays[0]}, which is no label. Correct it, or leave "
+                    "that step out by a mask, a sample weight of 0 or the loss's `ignore_class`."
+                )
+
     def _tags(self, outputs: list, masks: list) -> tuple[list, Sequence]:
         """The true and the predicted tags, at the steps that count."""
         references = list(map(_at_real_steps, self._targets, masks))
         default: Decoder = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
         predictions = (self._decode or default)(outputs)
-        if (weights := self._data._sequences("sample_weight")) is None:
+        objects = [loss for loss in keras.tree.flatten(self.model.loss) if isinstance(loss, keras.Loss)]
+        ignored = {loss.get_config().get("ignore_class") for loss in objects} - {None}
+        weights = self._data._sequences("sample_weight")
+        if weights is None and not ignored:
             return references, predictions
-        counted = [row != 0 for row in map(_at_real_steps, weights, masks)]
+        counted = [~np.isin(row, np.array([*ignored])) for row in references]
+        if weights is not None:
+            counted = list(map(np.logical_and, counted, map(_at_real_steps, weights, masks)))
         return list(map(np.compress, counted, references)), list(map(np.compress, counted, predictions))
 
 
@@ -107,7 +138,8 @@ def _at_real_steps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
 
 
 def _entity_logs(scores: EntityScores) -> dict[str, float]:
-    parts = {"": scores} | {f"_{kind}": part for kind, part in scores.by_type.items()}
+    # A type that is only predicted comes and goes, and its history would not line up with the epochs.
+    parts = {"": scores} | {f"_{kind}": part for kind, part in scores.by_type.items() if part.support}
     return {
         f"entity_{name}{suffix}": getattr(part, name)
         for suffix, part in parts.items()

@@ -31,6 +31,12 @@ class Column:
                 )
         kinds = {row.dtype.kind for row in filled}
         self.dtype = keras.config.floatx() if "f" in kinds else "bool" if kinds == {"b"} else "int32"
+        for index, row in enumerate(self.rows if self.dtype == "int32" else ()):
+            if (wrapped := row[row != row.astype("int32")]).size:
+                raise ValueError(
+                    f"`{name}[{index}]` holds {wrapped[0]}, which does not fit in int32. Number ids from 0, "
+                    "and pass measurements as floats."
+                )
         self.shapes = np.array([row.shape for row in self.rows], int)
 
     def choose_shapes(self, steps: np.ndarray, buckets: np.ndarray, lengths: tuple[int, ...]) -> None:

@@ -59,6 +59,31 @@ def test_steps_of_weight_zero_are_not_scored():
     assert logs_of(scores, fixed_model("mse")) == {"val_label_accuracy": 2 / 3}
 
 
+def test_an_ignored_class_is_not_scored_and_other_strays_are_named():
+    scores = LabellingMetrics(([[1, 3, 2]], [[0, -1, 0]]), [ksl.metrics.label_accuracy], labels=TAGS)
+    model = fixed_model("mse")
+    for loss in (ksl.losses.TokenCrossentropy, keras.losses.SparseCategoricalCrossentropy):
+        model.compile(loss=loss(ignore_class=-1))
+        assert logs_of(scores, model) == {"val_label_accuracy": 1 / 2}
+    model.compile(loss="mse")
+    with pytest.raises(ValueError, match="Row 0 of `data` has the id -1"):
+        logs_of(scores, model)
+
+
+def test_the_logged_names_do_not_depend_on_the_predictions():
+    data = BucketedDataset([[2, 3]], [["B-a", "O"]], labels=["O", "B-a", "B-b"])
+    logs = logs_of(LabellingMetrics(data, [ksl.metrics.entity_scores]), fixed_model("mse"))
+    assert (logs["val_entity_precision"], logs["val_entity_precision_a"]) == (1 / 2, 1)
+    assert "val_entity_precision_b" not in logs
+
+
+def test_a_ctc_label_in_the_place_of_the_blank_is_named():
+    scores = LabellingMetrics(BucketedDataset(WORDS, ["12", "1", "20"], labels=list("012")), [])
+    scores.set_model(fixed_model(ksl.losses.CTC()))
+    with pytest.raises(ValueError, match=r"Row 2 has the label '0'.*blank"):
+        scores.on_train_begin()
+
+
 @pytest.mark.parametrize(
     ("decode", "wanted"), [(None, 1 / 4), (ksl.decoding.ctc_beam_search, 1 / 4), (lambda rows: [[]] * 2, 1)]
 )

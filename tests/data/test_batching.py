@@ -152,6 +152,7 @@ def test_predictions_follow_the_mask_of_a_model_that_shortens_rows():
         (([["a"]],), {}, r"`x\[0\]` must hold numbers.*Vocabulary"),
         (([[[1, 2], [3]]],), {}, r"steps of `x\[0\]` differ"),
         (([np.ones((2, 3)), np.ones((2, 4))],), {}, r"`x\[1\]` has the shape \(2, 4\)"),
+        (([[1], [2**32 + 5]],), {}, r"`x\[1\]` holds 4294967301"),
         (([[1], [2]], [0]), {}, "same number of rows"),
         (([[1]], None, [1.0]), {}, "there is no `y`"),
         (([[1], [1, 2, 3]],), {"lengths": [2]}, "Row 1 has 3 steps"),
