@@ -12,7 +12,7 @@ from keras_seqlab.data import _checks
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _METADATA = re.compile(r"# [\w.:-]+( \w+)? = [^\t]*")  # "# id = 7": any other "#" may be a word
 _WORD_TITLES = {"word", "words", "token", "tokens", "form"}
-_TAG_TITLES = {"tag", "tags", "label", "labels", "pos", "upos", "ner", "ner_tag", "ner_tags"}
+_TAG_TITLES = {"tag", "tags", "label", "labels", "pos", "upos", "ner", "ner_tag", "ner_tags", "prediction"}
 
 _Row = tuple[int, list[str]]  # a line's number, from 1, and its columns
 
@@ -31,6 +31,7 @@ class TaggedText:
     _lines: list[str]
     _rows: list[list[_Row]]
     _column_to_replace: int | None
+    _headers: list[int] = dataclasses.field(default_factory=list)  # their line numbers
 
     @property
     def tag_names(self) -> list[str]:
@@ -47,7 +48,8 @@ class TaggedText:
         """Writes the file again in UTF-8, with predicted tags. If it fails, an earlier file stays whole.
 
         Plain columns gain a last one, as conlleval expects. In CoNLL-U the predictions replace the column
-        that was read, as the Universal Dependencies scorer expects. All other lines are kept.
+        that was read, as the Universal Dependencies scorer expects. A header gains the title "prediction".
+        All other lines are kept.
         """
         predicted = [_checks.strings(f"predictions[{index}]", tags) for index, tags in enumerate(predictions)]
         if len(predicted) != len(self):
@@ -68,6 +70,8 @@ class TaggedText:
         for index, line in enumerate(lines if self._column_to_replace is None else ()):
             if line.startswith("-DOCSTART-") and len(_columns(line)) > 1:  # conlleval counts its columns too
                 lines[index] += "\tO" if "\t" in line else " O"
+        for number in self._headers:
+            lines[number - 1] += "\tprediction" if "\t" in lines[number - 1] else " prediction"
         target = Path(path).expanduser().resolve()
         with staged(target.parent) as folder:
             (folder / target.name).write_text("\n".join(lines).rstrip("\n") + "\n\n", "utf-8", newline="\n")
@@ -76,7 +80,7 @@ class TaggedText:
 def read_conll(
     path: PathLike,
     *,
-    word_column: int = 0,
+    word_column: int | None = None,
     tag_column: int | None = -1,
     tags: Collection[str] | None = None,
     separators: Collection[str] = ("-DOCSTART-",),
@@ -89,7 +93,8 @@ def read_conll(
 
     Args:
         path: The file.
-        word_column, tag_column: Counted from 0, or from -1 at the end. `tag_column=None` reads words alone.
+        word_column, tag_column: Counted from 0, or from -1 at the end. By default, those that a header names,
+            or else the first and the last. `tag_column=None` reads words alone.
         tags: The tags that may occur. Another one is an error that names its line.
         separators: A line that begins with one of these words ends a sentence, as a blank one does.
         encoding: The file's text encoding.
@@ -111,11 +116,16 @@ def read_conll(
         elif sentences[-1] or not _METADATA.fullmatch(line):
             sentences[-1].append((number, columns))
     sentences = [*filter(None, sentences)]
-    if header := _header(path, [row for sentence in sentences for row in sentence]):
-        below = ([row for row in sentence if row[0] > header[0]] for sentence in sentences)
-        sentences = [*filter(None, below)]
-        if (word_column, tag_column) == (0, -1):
-            word_column, tag_column = header[1:]
+    headers = []
+    if header := _header([row for sentence in sentences for row in sentence]):
+        top, named_words, named_tags = header
+        # Files that were joined repeat their header.
+        headers = [number for number, line in enumerate(lines, start=1) if line == lines[top - 1]]
+        skipped = {*range(top), *headers}
+        sentences = [*filter(None, ([row for row in rows if row[0] not in skipped] for rows in sentences))]
+        word_column = named_words if word_column is None else word_column
+        tag_column = named_tags if tag_column == -1 else tag_column
+    word_column = word_column or 0
     if rows := [row for sentence in sentences for row in sentence]:
         if len(rows[0][1]) == 10 and rows[0][1][0] in ("1", "1-2") and (word_column, tag_column) == (0, -1):
             raise ValueError(f"'{path}' is CoNLL-U, whose first column is no word. Use `read_conllu`.")
@@ -133,8 +143,10 @@ def read_conll(
                 f"{word_column} and tag_column={tag_column} do not fit. Separate columns by tabs or spaces, "
                 "or pass `tag_column=None` for a file without tags."
             )
+        if tag_column is not None and tags is None:
+            _check_lines_without_tabs(path, rows, lines, tag_column)
     return TaggedText(
-        *_words_and_tags(path, sentences, word_column, tag_column, tags), lines, sentences, None
+        *_words_and_tags(path, sentences, word_column, tag_column, tags), lines, sentences, None, headers
     )
 
 
@@ -162,7 +174,7 @@ def read_conllu(
     return TaggedText(*_words_and_tags(path, sentences, 1, place, tags), lines, sentences, place)
 
 
-def _header(path: PathLike, rows: list[_Row]) -> tuple[int, int, int] | None:
+def _header(rows: list[_Row]) -> tuple[int, int, int] | None:
     """The line near the top that names the columns, if there is one, and its columns of words and of tags."""
     for number, columns in rows[:5]:
         titles = [title.strip('"').lower() for title in columns]
@@ -216,6 +228,21 @@ def _check_width(path: PathLike, rows: list[_Row], width: int) -> None:
                 f"'{path}', line {number}: expected {width} columns but found {len(columns)}, "
                 f"{_checks.brief(columns)}. Complete or remove the line. A word with a space needs tabs "
                 "between the columns."
+            )
+
+
+def _check_lines_without_tabs(path: PathLike, rows: list[_Row], lines: list[str], tag_column: int) -> None:
+    """Among tabs, a title or an untagged "New York" would pass for a word and a tag of its own."""
+    spaced = [(number, columns) for number, columns in rows if "\t" not in lines[number - 1]]
+    if len(spaced) > len(rows) / 20:
+        return
+    known = {columns[tag_column] for number, columns in rows if "\t" in lines[number - 1]}
+    for number, columns in spaced:
+        if columns[tag_column] not in known:
+            raise ValueError(
+                f"'{path}', line {number}: {_checks.brief(lines[number - 1])} has no tab, unlike the lines "
+                f"around it, and {columns[tag_column]!r} is a tag on none of those. Remove the line, or put "
+                "a tab before its tag."
             )
 
 

@@ -37,6 +37,7 @@ COLUMNS_AS_SAVED = AS_SAVED | {
     "header": lambda text: "Word\tTag\n" + text,
     "title and header": lambda text: "Tagged by Jo\t2021\n\nToken\tLabel\n" + text,
     "named columns": lambda text: "tag\tnote\tword\n" + re.sub(r"(.+)\t(.+)", r"\2\t-\t\1", text),
+    "repeated header": lambda text: "word\ttag\n" + text.replace("\n\n", "\n\nword\ttag\n", 1),
     "more columns": lambda text: text.replace("\t", "\tNN\t"),
 }
 
@@ -85,6 +86,8 @@ def test_other_columns_separators_and_encodings(saved):
         (read_conll, COLUMNS, {"tag_column": 2}, "line 1: .*tag_column=2"),
         (read_conll, '"word"\t"tag"\n"a"\t"O"\n', {}, "line 2: the columns stand in quotes"),
         (read_conll, '"a"\t"O"\n', {}, "line 1: the columns stand in quotes"),
+        (read_conll, "My text\n\n" + COLUMNS * 4, {}, "line 1: 'My text' has no tab"),
+        (read_conll, COLUMNS * 8 + "a O\nNew York\n", {}, "line 66: 'New York' has no tab"),
         (read_conll, CONLLU, {}, "is CoNLL-U"),
         (read_conll, " \n", {}, "holds no words"),
         (read_conllu, CONLLU.replace("\tnot", ""), {}, "line 4: expected 10 columns but found 9"),
@@ -105,6 +108,14 @@ def test_predictions_become_a_last_column(saved, tmp_path):
 
     read_conll(saved(COLUMNS)).write(path, TAGS[::-1])
     assert (read_conll(path).tags, read_conll(path, tag_column=1).tags) == (TAGS[::-1], TAGS)
+
+
+def test_a_header_names_each_column_that_the_call_does_not_and_survives_writing(saved):
+    path = saved("id word pos ner\n1 Ada NNP B\n")
+    assert read_conll(path, tag_column=None).words == read_conll(path, tag_column=2).words == [["Ada"]]
+    assert read_conll(path, word_column=0).words == [["1"]]
+    read_conll(path).write(path, [["O"]])
+    assert (read_conll(path).tags, read_conll(path, tag_column=-2).tags) == ([["O"]], [["B"]])
 
 
 def test_predictions_replace_their_conllu_column_and_nothing_else(saved):
