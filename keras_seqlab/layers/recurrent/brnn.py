@@ -30,7 +30,8 @@ class BRNN(keras.Layer):
     Args:
         layer: The forward layer: a `Recurrent`, or a stock one such as `keras.layers.GRU`.
         merge_mode: "concat", "sum", "mul", "ave", or None to return the two outputs apart.
-        backward_layer: A layer with `go_backwards=True`. By default, a new layer configured like `layer`.
+        backward_layer: A layer with `go_backwards=True`. By default, a new layer configured like `layer`,
+            seeds included, as in `keras.layers.Bidirectional`.
 
     Call arguments:
         sequences: (batch, time, features).
