@@ -25,7 +25,8 @@ def probability(name: str, value: Any, *, strict: bool = False) -> float:
 
 def strings(name: str, values: Any) -> list[str]:
     """Returns `values` as a list, having made sure that each is text."""
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    is_table = getattr(values, "ndim", 1) != 1  # a data frame would yield its column names
+    if is_table or isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"`{name}` must be a list of strings. Received: {brief(values)}.")
     texts = list(values)
     for index, text in enumerate(texts):

@@ -114,6 +114,7 @@ def test_pickling_keeps_both_readings_of_a_special_token(tokenizer):
     [
         (lambda t: t(["a", None]), TypeError, r"`texts\[1\]` must be a string. Received: None"),
         (lambda t: t([("a", "b")]), TypeError, r"`texts\[0\]` must be a string"),
+        (lambda t: t(np.array([["a"], ["b"]])), TypeError, "`texts` must be a list of strings"),
         (lambda t: t("a\ud83d"), ValueError, "surrogate pair.* character 1"),
         (lambda t: t(["a", "b"], ["a"]), ValueError, "1 entries for 2 texts"),
         (lambda t: t("a", truncate=True), ValueError, "needs a `sequence_length`"),
