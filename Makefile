@@ -44,17 +44,25 @@ lint: $(DEV)/installed
 bench: $(HUB)/installed
 	$(HUB)/bin/python -m benchmarks.run $(ARGS)
 
-define install
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(1)
-	touch $@
-endef
+# Most of the frameworks' modules are never imported, so Python compiles each on first use and keeps it.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile
+PACKAGES = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 
 $(DEV)/installed: pyproject.toml
-	$(call install,--editable ".[dev]" && $(@D)/bin/python -m pip install --quiet --upgrade --no-deps keras)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --upgrade --no-deps keras
+	touch $@
 
-$(HUB)/installed: pyproject.toml
-	$(call install,--editable ".[dev]" --editable ".[keras-nlp]" keras==3.15.1)
+# It holds only what differs, and finds the rest in the other environment.
+$(HUB)/installed: $(DEV)/installed
+	$(PYTHON) -m venv $(@D)
+	echo "$(call PACKAGES,$(DEV))" > "$(call PACKAGES,$(@D))/dev.pth"
+	$(INSTALL) --editable ".[keras-nlp]" keras==3.15.1
+	touch $@
 
 .venv-%/installed: pyproject.toml
-	$(call install,--editable ".[$*]" $(if $(filter torch,$*),torch==2.13.0))
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --editable ".[$*]" $(if $(filter torch,$*),torch==2.13.0)
+	touch $@
