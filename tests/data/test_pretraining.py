@@ -348,6 +348,7 @@ def test_bad_input_is_named(tokenizer, call, error, message):
         call(tokenizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["\n\n", "\n", " "], ids=["documents", "one document", "one line"])
 def test_the_heap_stays_flat_as_the_corpus_grows(tmp_path, tokenizer, ending):
     def peak(repeats):

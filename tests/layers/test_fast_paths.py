@@ -87,7 +87,9 @@ def derivative(function):
     return taped
 
 
-@pytest.mark.parametrize("mask", [None, MASK], ids=["unmasked", "masked"])
+@pytest.mark.parametrize(
+    "mask", [pytest.param(None, id="unmasked", marks=pytest.mark.slow), pytest.param(MASK, id="masked")]
+)
 def test_a_gradient_penalty_equals_the_plain_loop(mask):
     layer = CELLS["lstm"]()
     layer.build((None, None, 4))

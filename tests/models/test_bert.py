@@ -155,7 +155,10 @@ def test_the_encoder_drops_into_a_functional_model(tmp_path):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize(("policy", "tolerance"), [("mixed_bfloat16", 0.05), ("mixed_float16", 0.01)])
+@pytest.mark.parametrize(
+    ("policy", "tolerance"),
+    [("mixed_bfloat16", 0.05), pytest.param("mixed_float16", 0.01, marks=pytest.mark.slow)],
+)
 def test_mixed_precision(policy, tolerance):
     model = pretrainer(dtype=policy)
     assert {layer.dtype_policy.name for layer in model._flatten_layers()} == {policy}

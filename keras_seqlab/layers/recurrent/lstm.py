@@ -257,7 +257,7 @@ class PeepholeLSTM(LSTM):
 
     Example:
         >>> layer = ksl.layers.PeepholeLSTM(8, return_sequences=True)
-        >>> tuple(layer(np.ones((2, 5, 3))).shape), layer.peepholes.shape
+        >>> tuple(layer(np.ones((2, 5, 3))).shape), tuple(layer.peepholes.shape)
         ((2, 5, 8), (3, 8))
     """
 
@@ -276,7 +276,7 @@ class CoupledLSTM(LSTM):
 
     Example:
         >>> layer = ksl.layers.CoupledLSTM(8, peepholes=True)
-        >>> tuple(layer(np.ones((2, 5, 3))).shape), layer.kernel.shape
+        >>> tuple(layer(np.ones((2, 5, 3))).shape), tuple(layer.kernel.shape)
         ((2, 8), (3, 24))
     """
 
