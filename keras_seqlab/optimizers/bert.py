@@ -53,7 +53,8 @@ class BertAdam(keras.optimizers.Optimizer):
         self, var_list: list | None = None, var_names: list[str] | None = None
     ) -> None:
         """Spares these weights from decay, besides the biases and norms."""
-        super().exclude_from_weight_decay(var_list, ["^(bias|gamma|beta)$", *(var_names or [])])
+        # Keras 3.15 on TensorFlow matches that framework's names, such as "dense/bias:0".
+        super().exclude_from_weight_decay(var_list, ["(^|/)(bias|gamma|beta)(:0)?$", *(var_names or [])])
 
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:

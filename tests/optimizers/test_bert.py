@@ -14,6 +14,7 @@ def test_the_schedule():
         WarmupLinearDecay(1.0, warmup_steps=10, total_steps=10)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("bias_correction", [False, True])
 def test_steps_follow_the_equations_after_a_round_trip(bias_correction):
     names = ["kernel", "bias", "gamma", "beta", "embeddings"]
