@@ -31,7 +31,7 @@ def data_dir():
 
 
 @pytest.fixture
-def compiler(request):
+def compiler():
     """For tests of `jit_compile=True`."""
-    with compiling(generate_code=bool(request.node.get_closest_marker("slow"))):
+    with compiling(generate_code=False):
         yield

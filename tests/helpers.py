@@ -8,11 +8,13 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 from keras import ops
 
 BACKEND = keras.backend.backend()
 # Each run of the suite hands its files to the next backend, so the three runs close the circle.
 NEXT_BACKEND = {"tensorflow": "jax", "jax": "torch", "torch": "tensorflow"}[BACKEND]
+SLOW_ON_TORCH = [pytest.mark.slow] * (BACKEND == "torch")  # `torch.compile` traces Keras slowly
 ROOT = Path(__file__).parent.parent
 
 # Whole, padded on the right, on the left, with holes, and empty.

@@ -13,13 +13,14 @@ from tests.helpers import BACKEND, run_python
 
 WITHOUT = """
 import sys
+from importlib.machinery import PathFinder
 
-class Uninstall:
-    def find_spec(self, name, path=None, target=None):
-        if name.split(".")[0] in sys.argv[1:]:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+class Without(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in sys.argv[1:] else super().find_spec(name, path, target)
 
-sys.meta_path.insert(0, Uninstall())
+sys.meta_path[sys.meta_path.index(PathFinder)] = Without
 import keras_seqlab as ksl
 corpus = ksl.data.Corpus.from_texts(["One fish. Two fish.", "Red fish. Blue fish."])
 tokenizer = ksl.data.WordPieceTokenizer.train(corpus, vocabulary_size=60, verbose=False)

@@ -25,6 +25,7 @@ from tests.helpers import (
     BACKEND,
     MASK,
     NEXT_BACKEND,
+    SLOW_ON_TORCH,
     ReadMask,
     array,
     assert_close,
@@ -84,14 +85,13 @@ class Total(keras.losses.Loss):
 
 
 def fit_runs():
-    """`torch.compile` traces Keras for many seconds a layer, so there the quick run compiles few cases."""
+    """`torch.compile` traces Keras for many seconds a layer, so there the compiled runs are slow."""
     slow = pytest.mark.slow
     if BACKEND == "torch":
         yield pytest.param(LAYERS, False, False, id="layers-uncompiled")
         yield pytest.param(OPTIONS, False, False, id="options-uncompiled", marks=slow)
-        yield pytest.param([name for name in LAYERS if CASES[name].always_compile], True, False, id="few")
         yield pytest.param(["brnn", "encoder"], True, True, id="generated-code", marks=slow)
-    yield pytest.param(LAYERS, True, False, id="layers", marks=[slow] * (BACKEND == "torch"))
+    yield pytest.param(LAYERS, True, False, id="layers", marks=SLOW_ON_TORCH)
     yield pytest.param(OPTIONS, True, False, id="options", marks=slow)
 
 

@@ -6,11 +6,20 @@ import pytest
 from keras import ops
 
 from keras_seqlab.layers import BRNN, LSTM, CoupledLSTM, PeepholeLSTM, Recurrent
-from tests.helpers import BACKEND, MASK, ReadMask, array, assert_close, masked, normal, randomize, with_filler
+from tests.helpers import (
+    MASK,
+    SLOW_ON_TORCH,
+    ReadMask,
+    array,
+    assert_close,
+    masked,
+    normal,
+    randomize,
+    with_filler,
+)
 from tests.reference import recurrent
 
 X = normal(5, 5, 4)
-SLOW_ON_TORCH = [pytest.mark.slow] * (BACKEND == "torch")  # `torch.compile` traces Keras slowly
 
 
 def built(layer, shape=X.shape):

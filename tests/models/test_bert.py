@@ -10,7 +10,18 @@ import transformers
 
 import keras_seqlab as ksl
 from keras_seqlab.models import BertEncoder, BertPretrainer
-from tests.helpers import MASK, NEXT_BACKEND, ReadMask, array, assert_close, gradients, randomize, run_python
+from tests.helpers import (
+    BACKEND,
+    MASK,
+    NEXT_BACKEND,
+    SLOW_ON_TORCH,
+    ReadMask,
+    array,
+    assert_close,
+    gradients,
+    randomize,
+    run_python,
+)
 
 RNG = np.random.default_rng(0)
 REAL = np.arange(6) < np.array([6, 4, 3])[:, None]
@@ -68,7 +79,10 @@ def paired_weights(model, peer):
 
 @pytest.mark.contract
 @pytest.mark.usefixtures("compiler")
-def test_outputs_loss_and_gradients_equal_transformers():
+@pytest.mark.parametrize(
+    "jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)] if BACKEND == "torch" else [True]
+)
+def test_outputs_loss_and_gradients_equal_transformers(jit_compile):
     model = pretrainer()
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 12}
     config = transformers.BertConfig(
@@ -114,7 +128,7 @@ def test_outputs_loss_and_gradients_equal_transformers():
     )
 
     before = [array(weight) for weight, _, _ in pairs]
-    model.compile(keras.optimizers.SGD(1.0), jit_compile=True)
+    model.compile(keras.optimizers.SGD(1.0), jit_compile=jit_compile)
     logs = model.fit(X, Y, sample_weight=WEIGHTS, verbose=0).history
     assert_close(logs["loss"][0], wanted.loss.item())
     assert set(logs) == {"loss", "mlm_loss", "nsp_loss", "mlm_accuracy", "nsp_accuracy"}
@@ -260,7 +274,6 @@ for name in ("ours", "stock"):
 """
 
 
-@pytest.mark.contract
 def test_training_resumes_on_another_backend(tmp_path):
     for name, arrays in {"x": X, "y": Y, "weights": WEIGHTS}.items():
         np.savez(tmp_path / f"{name}.npz", **arrays)
@@ -311,7 +324,7 @@ def test_published_sizes_and_starting_values():
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize("bad", [20, -1])
+@pytest.mark.parametrize("bad", [pytest.param(bad, marks=SLOW_ON_TORCH) for bad in (20, -1)])
 def test_compiled_code_turns_an_unknown_id_into_nan(bad):
     model = pretrainer()
     model.compile(jit_compile=True)

@@ -16,7 +16,6 @@ class Case:
     output_mask: Callable = lambda mask: mask
     empty_row: Callable = lambda weights: 0  # for layers that return one vector a row
     output_dtype: Callable = lambda compute_dtype: compute_dtype
-    always_compile: bool = False
     slow: bool = False  # an option of a layer that has a quick case too
     random_in_training: bool = False
     definition: str = ""  # what a new process must run to know a layer that is not the package's

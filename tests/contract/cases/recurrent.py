@@ -50,7 +50,6 @@ CASES = {
     "brnn": Case(
         lambda: layers.BRNN(layers.PeepholeLSTM(2, return_sequences=True)),
         lambda weights, xs: np.hstack(recurrent.bidirectional(lstm(peepholes="ifo"), weights, xs)),
-        always_compile=True,
     ),
     "lstm_every_option": sequence_case(
         layers.LSTM,
