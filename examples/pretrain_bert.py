@@ -26,7 +26,7 @@ parser.add_argument("--size", default="tiny", help="tiny, mini, small, medium, b
 parser.add_argument("--vocabulary-size", type=int, default=4000)
 parser.add_argument("--sequence-length", type=int, default=64)
 parser.add_argument("--tokens-per-batch", type=int, default=1024)
-parser.add_argument("--steps", type=int, default=2400)
+parser.add_argument("--steps", type=int, default=1700)
 parser.add_argument("--learning-rate", type=float, default=1.5e-3)
 parser.add_argument(
     "--output", type=Path, default=Path("output/bert"), help="folder for the model and tokenizer"
