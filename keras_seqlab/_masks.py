@@ -5,7 +5,7 @@ from collections.abc import Callable
 import keras
 from keras import ops
 
-from keras_seqlab import _backend, _checks, _export
+from keras_seqlab import _backend, _checks, _export, _internals
 from keras_seqlab._types import Tensor
 
 
@@ -138,4 +138,8 @@ def attached_to(tensor: Tensor) -> Tensor | None:
 
 def attach(tensor: Tensor, mask: Tensor | None) -> Tensor:
     """Makes Keras carry `mask` along with `tensor`, which has none yet."""
-    return tensor if mask is None else _CARRIER(tensor, mask=mask)
+    if mask is None:
+        return tensor
+    if _backend.pays_for_each_call(_CARRIER, tensor):
+        return _internals.set_mask(tensor, ops.convert_to_tensor(mask))
+    return _CARRIER(tensor, mask=mask)

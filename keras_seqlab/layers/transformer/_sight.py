@@ -21,18 +21,25 @@ class Sight(NamedTuple):
     """Each mask is None where it would be true throughout."""
 
     allowed: Tensor | None  # it broadcasts to (batch, heads, queries, keys)
+    only_causal: bool  # a kernel needs no tensor for that mask, so `allowed` is None until `spelled_out`
+    may_be_blind: bool  # whether a real query may have no key to see
     real_queries: Tensor | None
     queries: Tensor | None  # those whose content counts: (batch, queries)
     keys: Tensor | None  # likewise
 
+    def spelled_out(self, queries: Tensor, keys: Tensor) -> "Sight":
+        if not self.only_causal:
+            return self
+        return self._replace(allowed=_causal(queries, keys, None), only_causal=False)
+
     def hide(self, scores: Tensor) -> Tensor:
         if self.allowed is None:
             return scores
-        return scores + ops.cast(ops.logical_not(self.allowed), scores.dtype) * _HIDDEN_SCORE
+        return scores + ops.cast(ops.where(self.allowed, 0.0, _HIDDEN_SCORE), scores.dtype)
 
     def blank_the_blind(self, context: Tensor) -> Tensor:
         """Zeros in (batch, queries, heads, depth) for a query that may see no key."""
-        if self.allowed is None:
+        if not self.may_be_blind:
             return context
         return _masks.zero_padding(context, ops.swapaxes(ops.any(self.allowed, axis=-1), 1, 2))
 
@@ -49,21 +56,26 @@ def of(
     num_heads: int,
     causal: bool,
     window: int | None,
-    first_query: Tensor | None,
+    first: Tensor | None,
+    among_themselves: bool,
 ) -> Sight:
-    """`first_query` is the slot in a cache where the queries begin."""
-    first = None if first_query is None else ops.cast(first_query, "int32")
+    """`first` is the slot in a cache where the queries begin.
+
+    With `among_themselves`, each real query is a real key too, and so has at least that one to see.
+    """
     allowed = all_of(
         None if keys.mask is None else keys.mask[:, None, None, :],
         None if explicit is None else _four_axes(explicit, num_heads, queries.tensor, keys.tensor),
-        _causal(queries, keys, first) if causal else None,
         None if window is None else _within(window, queries, keys, first),
     )
+    if allowed is None:
+        return Sight(None, causal, False, queries.mask, queries.mask, None)
+    allowed = all_of(allowed, _causal(queries.tensor, keys.tensor, first) if causal else None)
     if explicit is None:
-        return Sight(allowed, queries.mask, queries.mask, keys.mask)
+        return Sight(allowed, False, not among_themselves, queries.mask, queries.mask, keys.mask)
     # An explicit mask may be the only sign of padding.
     asking = all_of(queries.mask, ops.any(allowed, axis=(1, 3)))
-    return Sight(allowed, queries.mask, asking, ops.any(allowed, axis=(1, 2)))
+    return Sight(allowed, False, True, queries.mask, asking, ops.any(allowed, axis=(1, 2)))
 
 
 def all_of(*masks: Tensor | None) -> Tensor | None:
@@ -71,10 +83,10 @@ def all_of(*masks: Tensor | None) -> Tensor | None:
     return functools.reduce(ops.logical_and, present) if present else None
 
 
-def _causal(queries: Steps, keys: Steps, first: Tensor | None) -> Tensor:
-    indices = _masks.positions(queries.tensor, None)
+def _causal(queries: Tensor, keys: Tensor, first: Tensor | None) -> Tensor:
+    indices = _masks.positions(queries, None)
     indices = indices if first is None else indices + first
-    return (indices[:, :, None] >= _masks.positions(keys.tensor, None))[None]
+    return (indices[:, :, None] >= _masks.positions(keys, None))[None]
 
 
 def _within(window: int, queries: Steps, keys: Steps, first: Tensor | None) -> Tensor:

@@ -1,20 +1,19 @@
 """Multi-head attention."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import constraints, initializers, ops, regularizers, tree
 
-from keras_seqlab import _checks, _export, _limits, _masks
+from keras_seqlab import _backend, _checks, _export, _limits, _masks
 from keras_seqlab._config import clone, config_of, register
 from keras_seqlab._types import Config, Named, Nested, Shape, Tensor
 from keras_seqlab.layers import _precision, _remat, _settings
 from keras_seqlab.layers.transformer import _cache, _sight
 from keras_seqlab.layers.transformer._cache import Memory
 from keras_seqlab.layers.transformer._dropout import Dropout
-from keras_seqlab.layers.transformer._parts import at_once
+from keras_seqlab.layers.transformer._parts import project, run
 from keras_seqlab.layers.transformer._sight import Sight
 
 
@@ -34,7 +33,7 @@ class MultiHeadAttention(keras.Layer):
         output_shape: The output's width, or its last axes. By default, the query's width.
         attention_axes: None or 1, the time axis. No other is supported.
         sliding_window: A query sees only the keys that are fewer than this many real steps away.
-        flash_attention: It chooses the stock layer's kernel, and has no effect here.
+        flash_attention: It has no effect. A fused kernel is used wherever it gives the same result.
         use_bias, kernel_*, bias_*: For the linear maps: query, key, value and output.
         activity_regularizer: Applies to the output of each linear map, at real steps.
         use_gate: Multiply each head's context by `σ(gate(query))`, where `gate` is a fifth linear map.
@@ -177,8 +176,10 @@ class MultiHeadAttention(keras.Layer):
             _masks.resolve(value, value_mask, name="value_mask"),
             _masks.resolve(value, key_mask, name="key_mask"),
         )
+        missed = None
         if cache is not None and cache_index is not None:
-            cache = _cache.write(cache, cache_index, self.cache_of(value, key, mask=key_mask))
+            cache_index = cache_index if isinstance(cache_index, int) else ops.cast(cache_index, "int32")
+            cache, missed = _cache.write(cache, cache_index, self._cache_of(value, key, key_mask))
         sight = _sight.of(
             _sight.Steps(query, query_mask),
             _sight.Steps(value, key_mask) if cache is None else _sight.Steps(cache["mask"], cache["mask"]),
@@ -186,30 +187,49 @@ class MultiHeadAttention(keras.Layer):
             num_heads=self.num_heads,
             causal=use_causal_mask,
             window=self.sliding_window,
-            first_query=cache_index,
+            first=cache_index,
+            among_themselves=value is query and key_mask is query_mask,
         )
-        memory = self._project(value, key, sight.keys) if cache is None else _cache.read(cache)
-        output, weights = self._attend(_masks.zero_padding(query, sight.queries), memory, sight, training)
+        given, query = query, _masks.zero_padding(query, sight.queries)
+        if cache is not None:
+            memory = _cache.read(cache)
+        elif value is given and key is None and sight.keys is sight.queries:  # its padding is zero already
+            memory = self._project(query, query, sight.keys)
+        else:
+            memory = self._project(*_without_filler(value, key, sight.keys), sight.keys)
+        queries = self._map(self.query_dense, query, sight.real_queries)
+        context, scores = self._attend(queries, memory, sight, training, return_attention_scores)
+        output = self._join(sight.blank_the_blind(context), query, sight.real_queries)
 
-        if cache is not None and cache_index is not None:
-            output = _checks.nan_where(_cache.overflows(cache, cache_index, ops.shape(value)[1]), output)
+        output = output if missed is None else _checks.nan_where(missed, output)
         results = [_masks.attach(_masks.zero_padding(output, query_mask), query_mask)]
-        results += [sight.shown(weights)] if return_attention_scores else []
+        results += [scores] if return_attention_scores else []
         results += [] if cache_index is None else [cache]
         return tuple(results) if results[1:] else results[0]
 
-    def _attend(self, query: Tensor, memory: Memory, sight: Sight, training: bool) -> tuple[Tensor, Tensor]:
-        """The output, and the weights, (batch, heads, queries, keys)."""
-        queries = self._map(self.query_dense, query, sight.real_queries) / math.sqrt(self.key_dim)
-        scores = _precision.einsum(f"bqhd,{memory.axes}->bhqk", queries, memory.keys)
+    def _attend(
+        self, queries: Tensor, memory: Memory, sight: Sight, training: bool, with_scores: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each head's context, (batch, queries, heads, depth), and on request its weights."""
+        drops = training and self._weights_dropout.rate  # a kernel's own dropout would ignore the seed
+        if not (drops or with_scores):
+            layout = {"causal": sight.only_causal, "heads_first": memory.axes == "bhkd"}
+            context = _backend.fused_attention(queries, memory.keys, memory.values, sight.allowed, **layout)
+            if context is not None:
+                return context, None
+        sight = sight.spelled_out(queries, memory.keys)
+        scores = _precision.einsum(
+            f"bqhd,{memory.axes}->bhqk", queries / math.sqrt(self.key_dim), memory.keys
+        )
         weights = ops.cast(ops.softmax(sight.hide(scores), axis=-1), self.compute_dtype)
-        dropped = self._weights_dropout(weights, training=training)
-        context = sight.blank_the_blind(ops.einsum(f"bhqk,{memory.axes}->bqhd", dropped, memory.values))
+        dropped = run(self, self._weights_dropout, weights, training=training) if drops else weights
+        context = ops.einsum(f"bhqk,{memory.axes}->bqhd", dropped, memory.values)
+        return context, sight.shown(weights) if with_scores else None
+
+    def _join(self, context: Tensor, query: Tensor, real: Tensor | None) -> Tensor:
         if self.use_gate:
-            context = context * self._map(
-                lambda x: ops.sigmoid(self.gate_dense(x)), query, sight.real_queries
-            )
-        return self._map(self.output_dense, context, sight.real_queries), weights
+            context = context * self._map(self.gate_dense, query, real, gate=True)
+        return self._map(self.output_dense, context, real)
 
     def empty_cache(self, batch_size: int, length: int) -> Named:
         """A cache with room for `length` steps a row."""
@@ -226,8 +246,12 @@ class MultiHeadAttention(keras.Layer):
         self._require_built()
         value, key = ops.convert_to_tensor(value), None if key is None else ops.convert_to_tensor(key)
         _checks.sequence_shape(self, value.shape, self._widths["value"], name="`value`")
-        mask = _masks.resolve(value, _masks.attached_to(value) if mask is None else mask)
-        keys, values, _ = self._project(value, key, mask)
+        return self._cache_of(
+            value, key, _masks.resolve(value, _masks.attached_to(value) if mask is None else mask)
+        )
+
+    def _cache_of(self, value: Tensor, key: Tensor | None, mask: Tensor | None) -> Named:
+        keys, values, _ = self._project(*_without_filler(value, key, mask), mask)
         return {
             "keys": ops.swapaxes(keys, 1, 2),
             "values": ops.swapaxes(values, 1, 2),
@@ -238,13 +262,12 @@ class MultiHeadAttention(keras.Layer):
         if not self.built:
             raise ValueError(f"'{self.name}' has no weights yet. Call or build it before making a cache.")
 
-    def _project(self, value: Tensor, key: Tensor | None, real: Tensor | None) -> Memory:
-        value = _masks.zero_padding(value, real)
-        key = value if key is None else _masks.zero_padding(key, real)
+    def _project(self, value: Tensor, key: Tensor, real: Tensor | None) -> Memory:
         return Memory(self._map(self.key_dense, key, real), self._map(self.value_dense, value, real), "bkhd")
 
-    def _map(self, dense: Callable[[Tensor], Tensor], sequences: Tensor, mask: Tensor | None) -> Tensor:
-        mapped = at_once(dense, sequences)
+    def _map(self, dense: keras.Layer, sequences: Tensor, mask: Tensor | None, gate: bool = False) -> Tensor:
+        mapped = project(self, dense, sequences)
+        mapped = ops.sigmoid(mapped) if gate else mapped
         if self._activity_regularizer is not None:
             penalty = self._activity_regularizer(_masks.zero_padding(mapped, mask))
             self.add_loss(penalty / ops.cast(ops.shape(mapped)[0], penalty.dtype))
@@ -311,3 +334,8 @@ class MultiHeadAttention(keras.Layer):
             "output_shape": [*axes] if len(axes) > 1 else next(iter(axes), None),
             "activity_regularizer": regularizers.serialize(self._activity_regularizer),
         }
+
+
+def _without_filler(value: Tensor, key: Tensor | None, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    value = _masks.zero_padding(value, real)
+    return value, value if key is None else _masks.zero_padding(key, real)
