@@ -15,6 +15,7 @@ from keras_seqlab._types import Named, Nested, Tensor
 
 Advance = Callable[[Tensor, Tensor, Nested], tuple[Tensor, Nested]]
 Choose = Callable[[Tensor, Tensor], Tensor]
+Loop = Callable[..., Nested]  # with the arguments of `ops.while_loop`
 
 
 def length_divisor(lengths: Tensor, length_penalty: Tensor) -> Tensor:
@@ -45,6 +46,7 @@ def sampler(draws: Tensor, temperature: Tensor, top_k: int | None, top_p: Tensor
 
 
 def follow(
+    loop: Loop,
     advance: Advance,
     state: Nested,
     choose: Choose,
@@ -74,11 +76,12 @@ def follow(
         ops.full((rows,), start_id, "int32"),
     )
     first = (index, live, last, ops.zeros(shape, "int32"), ops.zeros((rows,), "float32"), state)
-    *_, ids, sums, _ = ops.while_loop(goes_on, extend, first)
+    *_, ids, sums, _ = loop(goes_on, extend, first)
     return {"token_ids": ids, "log_probabilities": sums}
 
 
 def beam_search(
+    loop: Loop,
     advance: Advance,
     state: Nested,
     shape: tuple[int, int, int],
@@ -133,7 +136,7 @@ def beam_search(
     nothing = ops.full((rows, n_best), -np.inf, "float32")
     best = {"ids": ops.zeros((rows, n_best, width), "int32"), "sums": nothing, "scores": nothing}
     first = (ops.zeros((), "int32"), live, best, ops.zeros((rows,), "bool"), state)
-    _, _, best, broken, _ = ops.while_loop(goes_on, extend, first)
+    _, _, best, broken, _ = loop(goes_on, extend, first)
     found = best["scores"] > -np.inf
     return {
         "token_ids": _masks.zero_padding(best["ids"], found),

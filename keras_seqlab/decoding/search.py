@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlab import _checks, _limits, _probabilities
+from keras_seqlab import _backend, _checks, _internals, _limits, _probabilities
 from keras_seqlab._types import Named, Nested, Tensor
 from keras_seqlab.decoding import _ids, _loops
 from keras_seqlab.decoding._runner import Runner, as_inputs, rounded
@@ -97,6 +97,7 @@ class Search:
         repeat_context: bool = True,
     ) -> None:
         self._start, self._step, self._repeat_context = start, step, repeat_context
+        self._model = model
         self._start_id, self._end_id = _ids.special(start_token_id, end_token_id)
         self._from_logits = _probabilities.option(from_logits)
         self._run = Runner(self._search, model, pads_freely=self._pads_freely)
@@ -191,23 +192,38 @@ class Search:
                     f"`step` must return logits of shape ({rows * beams}, vocabulary), where the vocabulary "
                     f"holds the ids {ids}. Received shape {tuple(logits.shape)}."
                 )
-            banned = np.isin(np.arange(logits.shape[1]), (0, self._start_id))
+            every_id = ops.arange(logits.shape[1], dtype="int32")
+            banned = ops.logical_or(every_id < 1, ops.equal(every_id, self._start_id))
             logits = _probabilities.as_logits(ops.cast(logits, "float32"), None, self._from_logits, -np.inf)
             return ops.where(banned, -np.inf, ops.log_softmax(logits)), _like(state, new)
 
+        loop, max_length = self._loop(), numbers["max_length"]
         if beams > 1:
             shape, penalty = (rows, beams, width), numbers["length_penalty"]
-            return _loops.beam_search(advance, state, shape, numbers["max_length"], n_best, penalty, *ids)
+            return _loops.beam_search(loop, advance, state, shape, max_length, n_best, penalty, *ids)
         choose: _loops.Choose = _loops.likeliest
         if "draws" in numbers:
             choose = _loops.sampler(numbers["draws"], numbers["temperature"], top_k, numbers.get("top_p"))
-        return _loops.follow(advance, state, choose, (rows, width), numbers["max_length"], *ids)
+        return _loops.follow(loop, advance, state, choose, (rows, width), max_length, *ids)
+
+    def _loop(self) -> _loops.Loop:
+        return ops.while_loop  # on PyTorch, a user's `step` may rely on being called for each token
 
 
 class PaddedSearch(Search):
     """For a decoder of ids whose answer depends neither on their padding nor on spare room in its state."""
 
     _pads_freely = True
+
+    def _loop(self) -> _loops.Loop:
+        layers = _internals.layers_in(self._model)
+        return _backend.replayed_loop if all(map(_runs_no_code_of_the_users, layers)) else ops.while_loop
+
+
+def _runs_no_code_of_the_users(layer: keras.Layer) -> bool:
+    parts = type(layer), layer.call, getattr(layer, "activation", None) or keras.activations.linear
+    packages = {str(getattr(part, "__module__", None)).partition(".")[0] for part in parts}
+    return packages <= {"keras", "keras_seqlab"} and not _backend.is_hooked(layer)
 
 
 def _sampling(num_beams: int, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> dict[str, float]:

@@ -66,13 +66,13 @@ class ClockworkRNN(Recurrent):
             ops.pad(weights.pop(f"recurrent_kernel_{module}"), ((module * self._module_units, 0), (0, 0)))
             for module in range(len(self.periods))
         ]
-        return weights | {"recurrent_kernel": ops.concatenate(columns, axis=1)}
+        periods = ops.convert_to_tensor(np.repeat(self.periods, self._module_units), "int32")
+        return weights | {"recurrent_kernel": ops.concatenate(columns, axis=1), "unit_periods": periods}
 
     def step(self, projected: Tensor, state: State, cell: Cell) -> tuple[Tensor, State]:
         old_h, clock = state
         g = cell.gate("candidate", projected + cell.drop(old_h) @ cell.recurrent_kernel, self.activation)
-        unit_periods = np.repeat(np.array(self.periods, "int32"), self._module_units)
-        h = ops.where(ops.equal(ops.mod(clock[:, None], unit_periods), 0), g, old_h)
+        h = ops.where(clock[:, None] % cell.unit_periods > 0, old_h, g)
         return h, (h, clock + 1)
 
     def get_config(self) -> Config:
