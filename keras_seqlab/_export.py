@@ -60,4 +60,4 @@ def _gelu(x: Tensor) -> Tensor:
     # TensorFlow's own uses `erfc`. ONNX has no such operator, and `tf2onnx` would write it all the same.
     if _backend.may_reach_tf2onnx():
         return 0.5 * x * (1 + ops.erf(x / math.sqrt(2)))
-    return keras.activations.gelu(x)
+    return _backend.gelu(x)

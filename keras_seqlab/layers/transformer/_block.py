@@ -5,12 +5,13 @@ from typing import Any
 import keras
 from keras import activations, initializers
 
-from keras_seqlab import _checks, _export, _limits
+from keras_seqlab import _backend, _checks, _export, _limits
 from keras_seqlab._config import clone, config_of
 from keras_seqlab._types import Config, Shape, Tensor
 from keras_seqlab.layers import _remat, _settings
 from keras_seqlab.layers.transformer import _parts
 from keras_seqlab.layers.transformer._dropout import Dropout
+from keras_seqlab.layers.transformer._parts import project, run
 from keras_seqlab.layers.transformer.attention import MultiHeadAttention
 
 
@@ -68,15 +69,23 @@ class Block(keras.Layer):
         self.feedforward_norm = _parts.norm(self, "feedforward_norm", self._width)
         self._residual_dropout = Dropout(self.dropout, dtype=self.dtype_policy, name="dropout")
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.output_dense(self.intermediate_dense(x))
+    def _feed_forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """Its results at padded steps mean nothing."""
+        first, second = self.intermediate_dense, self.output_dense
+
+        def network(steps: Tensor) -> Tensor:
+            return project(self, second, project(self, first, steps))
+
+        if mask is not None and all(_parts.maps_each_step(self, dense, x) for dense in (first, second)):
+            return _backend.at_real_steps(network, x, mask)
+        return network(x)
 
     def _before(self, norm: keras.Layer, x: Tensor) -> Tensor:
-        return norm(x) if self.normalize_first else x
+        return run(self, norm, x) if self.normalize_first else x
 
     def _after(self, norm: keras.Layer, x: Tensor, update: Tensor, training: bool) -> Tensor:
-        x = x + self._residual_dropout(update, training=training)
-        return x if self.normalize_first else norm(x)
+        x = x + run(self, self._residual_dropout, update, training=training)
+        return x if self.normalize_first else run(self, norm, x)
 
     def _attention(self, name: str, query_shape: Shape, value_shape: Shape) -> MultiHeadAttention:
         attention = MultiHeadAttention(

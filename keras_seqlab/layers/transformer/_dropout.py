@@ -24,7 +24,7 @@ class Dropout(keras.layers.Dropout):
         indices = ops.reshape(ops.arange(ops.size(inputs), dtype="int32"), ops.shape(inputs))
         bits = _hash(indices, first_key, _hash(seed, first_key, calls))
         kept = bits >= int(self.rate * 2**32) - 2**31
-        return ops.where(kept, inputs * (1 / (1 - self.rate)), ops.zeros((), inputs.dtype))
+        return inputs * (1 / (1 - self.rate)) * ops.cast(kept, inputs.dtype)  # a selection is far slower
 
 
 def _hash(numbers: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:

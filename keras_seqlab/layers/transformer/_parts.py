@@ -1,14 +1,19 @@
-"""Ways to use Keras's dense layers and tables that behave alike on every backend."""
+"""Ways to use sublayers and tables that are quick, and behave alike on every backend."""
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_seqlab import _backend
+from keras_seqlab import _backend, _internals
 from keras_seqlab._config import clone
-from keras_seqlab._types import Tensor
+from keras_seqlab._types import Nested, Tensor
+
+_STOCK = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.LayerNormalization)
+_MAP_OF_EACH_STEP = re.compile(r"bt(\w+),\1(\w+)->bt\2")
 
 
 def dense(owner: keras.Layer, name: str, input_dim: int, units: int, **options: Any) -> keras.Layer:
@@ -24,6 +29,76 @@ def norm(owner: keras.Layer, name: str, width: int) -> keras.Layer:
     layer = keras.layers.LayerNormalization(epsilon=owner.layer_norm_epsilon, **options)
     layer.build((None, None, width))
     return layer
+
+
+def run(owner: keras.Layer, layer: keras.Layer, inputs: Tensor, *args: Any, **kwargs: Any) -> Nested:
+    """`layer(inputs, ...)` for a sublayer of `owner`, without Keras's bookkeeping where that changes nothing.
+
+    On PyTorch it takes longer than a small layer's arithmetic. Pass tensors, and every mask and `training`
+    that the layer takes. The output of a stock layer may come without a mask.
+    """
+    if not _may_bypass(owner, layer, inputs):
+        return layer(inputs, *args, **kwargs)
+    is_norm = type(layer) is keras.layers.LayerNormalization and not layer.rms_scaling
+    if is_norm and layer.axis in ([-1], [len(inputs.shape) - 1]):
+        gain, offset = (None if weight is None else weight.value for weight in (layer.gamma, layer.beta))
+        if (outputs := _backend.fused_norm(inputs, gain, offset, layer.epsilon)) is not None:
+            return outputs
+    return layer.call(inputs, *args, **kwargs)
+
+
+def project(owner: keras.Layer, dense: keras.Layer, sequences: Tensor) -> Tensor:
+    """`dense(sequences)` for a sublayer of `owner`, as one product of matrices. It may drop the mask."""
+    axes = _summed_axes(dense) if _may_bypass(owner, dense, sequences) else 0
+    if not axes:
+        return at_once(dense, sequences)
+    kernel = dense.kernel  # with LoRA, it is a sum of tensors
+    kernel = kernel.value if isinstance(kernel, keras.Variable) else kernel
+    outputs = _backend.affine(sequences, kernel, dense.bias.value, axes)
+    return outputs if dense.activation is None else dense.activation(outputs)
+
+
+def maps_each_step(owner: keras.Layer, dense: keras.Layer, sequences: Tensor) -> bool:
+    """Whether nobody would notice if `project` were given only some of the steps."""
+    activation = getattr(dense, "activation", None)
+    is_stock = inspect.isfunction(activation) and activation.__module__.startswith(
+        ("keras.", "keras_seqlab.")
+    )
+    return is_stock and _may_bypass(owner, dense, sequences)
+
+
+def _may_bypass(owner: keras.Layer, layer: keras.Layer, inputs: Tensor) -> bool:
+    return (
+        _is_as_made(layer)
+        and _backend.may_bypass(layer, inputs)
+        and _internals.needs_no_wrapping(layer, owner, inputs)
+    )
+
+
+def is_unobserved(layer: keras.Layer) -> bool:
+    """Whether only the layer's output counts, since nobody's code or penalty sees what goes on inside."""
+    return all(
+        _is_as_made(part)
+        and not (_backend.is_hooked(part) or _internals.is_calibrated(part))
+        and part.activity_regularizer is None
+        and vars(part).get("_activity_regularizer") is None  # attention keeps its own there
+        for part in (layer, *_internals.layers_in(layer))
+    )
+
+
+def _is_as_made(layer: keras.Layer) -> bool:
+    """Whether its code is Keras's or ours, and neither a user nor `gradients` has put anything in."""
+    is_known = type(layer) in _STOCK or type(layer).__module__.startswith(__package__)
+    return is_known and vars(layer).keys().isdisjoint(("call", "forward", "_watch_lookup"))
+
+
+def _summed_axes(layer: keras.Layer) -> int:
+    """For a layer that is `activation(tensordot(inputs, kernel, axes) + bias)`, `axes`. Otherwise 0."""
+    if getattr(layer, "bias", None) is None:
+        return 0
+    if type(layer) is keras.layers.EinsumDense and (found := _MAP_OF_EACH_STEP.fullmatch(layer.equation)):
+        return len(found[1]) if layer.bias_axes == found[2] else 0
+    return int(type(layer) is keras.layers.Dense)
 
 
 def at_once(function: Callable[[Tensor], Tensor], sequences: Tensor) -> Tensor:
@@ -52,7 +127,8 @@ _LOOKUP = _Lookup(name="lookup", autocast=False, dtype="float32")
 
 def look_up(owner: keras.Layer, ids: Tensor) -> Tensor:
     """`owner.embeddings[ids]`. It casts last: in 16 bits, a frequent id's gradient would stop adding up."""
-    rows = _LOOKUP(ids, owner=owner)
+    is_plain = owner.compute_dtype == owner.variable_dtype and _backend.pays_for_each_call(_LOOKUP, ids)
+    rows = (_LOOKUP.call if is_plain else _LOOKUP)(ids, owner=owner)
     if watch := vars(owner).get("_watch_lookup"):  # `gradients` takes derivatives for the rows
         rows = watch(rows, ids)
     return ops.cast(rows, owner.compute_dtype)

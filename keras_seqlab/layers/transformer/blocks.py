@@ -10,7 +10,7 @@ from keras_seqlab._config import register
 from keras_seqlab._types import Named, Nested, Shape, Tensor
 from keras_seqlab.layers import _settings
 from keras_seqlab.layers.transformer._block import Block
-from keras_seqlab.layers.transformer._parts import at_once, norm
+from keras_seqlab.layers.transformer._parts import norm, run
 
 
 @register
@@ -75,7 +75,9 @@ class TransformerEncoder(Block):
             x, y = _masks.gather_steps(x, steps), _masks.gather_steps(y, steps)
             query_mask = None if mask is None else _masks.gather_steps(mask, steps)
 
-        y = self.self_attention(
+        y = run(
+            self,
+            self.self_attention,
             y,
             memory,
             query_mask=query_mask,
@@ -88,7 +90,7 @@ class TransformerEncoder(Block):
         y, scores = y if return_attention_scores else (y, None)
         x = self._after(self.self_attention_norm, x, y, training)
 
-        y = at_once(self._feed_forward, self._before(self.feedforward_norm, x))
+        y = self._feed_forward(self._before(self.feedforward_norm, x), query_mask)
         x = _masks.zero_padding(self._after(self.feedforward_norm, x, y, training), query_mask)
         x = _masks.attach(x if outside is None else _checks.nan_where(outside, x), query_mask)
         return (x, scores) if return_attention_scores else x
@@ -173,7 +175,9 @@ class TransformerDecoder(Block):
         options, scores = {"return_attention_scores": return_attention_scores, "training": training}, {}
 
         y = self._before(self.self_attention_norm, x)
-        y = self.self_attention(
+        y = run(
+            self,
+            self.self_attention,
             y,
             y,
             query_mask=mask,
@@ -196,7 +200,9 @@ class TransformerDecoder(Block):
                 rows = ops.shape(memory_cache["mask"])[0]  # rows that share a memory are more queries to it
                 y = ops.reshape(y, (rows, -1, self._width))
                 query_mask = None if mask is None else ops.reshape(mask, (rows, -1))
-            y = self.cross_attention(
+            y = run(
+                self,
+                self.cross_attention,
                 y,
                 memory,
                 query_mask=query_mask,
@@ -211,7 +217,7 @@ class TransformerDecoder(Block):
             y = ops.reshape(y, ops.shape(x)) if shared else y
             x = self._after(self.cross_attention_norm, x, y, training)
 
-        y = at_once(self._feed_forward, self._before(self.feedforward_norm, x))
+        y = self._feed_forward(self._before(self.feedforward_norm, x), mask)
         x = _masks.attach(_masks.zero_padding(self._after(self.feedforward_norm, x, y, training), mask), mask)
         return (x, *extras) if extras else x
 
