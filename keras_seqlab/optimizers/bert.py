@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_seqlab import _checks, _internals
+from keras_seqlab import _backend, _checks, _internals
 from keras_seqlab._config import config_of, register
-from keras_seqlab._types import Config, Tensor
+from keras_seqlab._types import AdamStep, Config, Tensor
 from keras_seqlab.optimizers._dense import DenseOptimizer
 from keras_seqlab.optimizers.schedules import WarmupLinearDecay
 
@@ -64,14 +64,57 @@ class BertAdam(DenseOptimizer):
                 variables, ["momentum", "velocity"]
             )
 
+    def apply(self, grads: list[Tensor | None], trainable_variables: list | None = None) -> None:
+        gradients = [None if grad is None else _backend.dense(grad) for grad in grads]
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if variables and self._may_fuse(gradients, variables):
+            self._apply_fused(gradients, variables)
+        else:
+            super().apply(gradients, variables)
+
+    def _may_fuse(self, gradients: list[Tensor | None], variables: list) -> bool:
+        """Whether clipping by the global norm, decay and `update_step` are all that Keras would do."""
+        extras = (self.clipnorm, self.clipvalue, self.gradient_accumulation_steps, self.loss_scale_factor)
+        if type(self) is not BertAdam or self.use_ema or any(extras) or len(gradients) != len(variables):
+            return False
+        are_plain = all(
+            isinstance(variable, keras.Variable)
+            and _backend.fuses_adam(variable.value, gradient)
+            and tuple(gradient.shape) == tuple(variable.shape)
+            and variable.constraint is None
+            and not variable.overwrite_with_gradient
+            for gradient, variable in zip(gradients, variables, strict=True)
+        )
+        return are_plain and not _internals.in_stateless_scope()
+
+    def _apply_fused(self, gradients: list[Tensor], variables: list[keras.Variable]) -> None:
+        """Keras would pass over each weight a dozen times, and make a new array in most."""
+        _internals.ready_for(self, variables)
+        scale, learning_rate = None, ops.cast(self.learning_rate, "float32")
+        if self.global_clipnorm and self.global_clipnorm > 0:
+            norm = ops.sqrt(_backend.sum_of_squares(gradients))
+            # As in Keras, an infinite norm gives NaN.
+            scale = ops.minimum(self.global_clipnorm / norm, 1.0) + (norm - norm)
+        decay, rate = learning_rate * (self.weight_decay or 0.0), self._corrected(learning_rate, "float32")
+        step = AdamStep(scale, decay, rate, self.beta_1, self.beta_2, self.epsilon)
+        for gradient, variable in zip(gradients, variables, strict=True):
+            index = _internals.index_of(self, variable)
+            own = step if _internals.decays(self, variable) else step._replace(decay=None)
+            moments = self._momentums[index].value, self._velocities[index].value
+            _backend.fused_adam(own, variable.value, gradient, *moments)
+        self.iterations.assign_add(1)
+
+    def _corrected(self, learning_rate: Tensor, dtype: str) -> Tensor:
+        rate = ops.cast(learning_rate, dtype)
+        if not self.bias_correction:
+            return rate
+        step = ops.cast(self.iterations + 1, dtype)
+        return rate * ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+
     def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
         index = _internals.index_of(self, variable)
         momentum, velocity = self._momentums[index], self._velocities[index]
-        gradient = ops.cast(gradient, variable.dtype)
-        rate = ops.cast(learning_rate, variable.dtype)
-        if self.bias_correction:
-            step = ops.cast(self.iterations + 1, variable.dtype)
-            rate = rate * ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+        gradient, rate = ops.cast(gradient, variable.dtype), self._corrected(learning_rate, variable.dtype)
         self.assign_add(momentum, (gradient - momentum) * (1 - self.beta_1))
         self.assign_add(velocity, (ops.square(gradient) - velocity) * (1 - self.beta_2))
         self.assign_sub(variable, momentum * rate / (ops.sqrt(velocity) + self.epsilon))

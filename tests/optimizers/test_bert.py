@@ -2,8 +2,9 @@ import keras
 import numpy as np
 import pytest
 
+from keras_seqlab import _backend
 from keras_seqlab.optimizers import BertAdam, TransformerSchedule, WarmupLinearDecay, bert_optimizer
-from tests.helpers import array, assert_close, normal
+from tests.helpers import BACKEND, array, assert_close, normal, randomize
 
 
 def test_the_schedule():
@@ -38,6 +39,79 @@ def test_steps_follow_the_equations_after_a_round_trip(bias_correction):
         scale = np.sqrt(1 - 0.999**step) / (1 - 0.9**step) if bias_correction else 1
         w = w - 0.01 * (scale * m / (np.sqrt(v) + 1e-6) + decay * w)
         assert_close([array(variable) for variable in variables], list(w))
+
+
+def three_steps(optimizer, gradients, constraint=None):
+    """The weights and the optimizer's variables. The table is larger than a piece of the fused update."""
+    shapes = {"embeddings": (1100, 1000), "kernel": (3, 2, 5), "bias": (5,)}
+    weights = [keras.Variable(normal(*shape), name=name) for name, shape in shapes.items()]
+    weights[1].constraint = constraint
+    for step in range(3):
+        given = [keras.ops.swapaxes(gradients(step, weight.shape[::-1]), 0, -1) for weight in weights]
+        before = [array(gradient) for gradient in given]
+        optimizer.apply(given, weights)
+        np.testing.assert_equal([array(gradient) for gradient in given], before)
+    return [array(variable) for variable in (*weights, *optimizer.variables)]
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="its compiler fuses the plain update")
+@pytest.mark.parametrize(
+    ("options", "constraint", "is_fused"),
+    [
+        ({}, None, True),
+        ({"global_clipnorm": None, "weight_decay": None}, None, True),
+        ({"global_clipnorm": 1e6, "bias_correction": True}, None, True),
+        ({"learning_rate": WarmupLinearDecay(0.1, warmup_steps=2, total_steps=9)}, None, True),
+        ({"clipvalue": 0.5}, None, False),
+        ({"gradient_accumulation_steps": 2}, None, False),
+        ({"use_ema": True}, None, False),
+        ({"loss_scale_factor": 8}, None, False),
+        ({}, keras.constraints.NonNeg(), False),
+    ],
+)
+def test_the_fused_update_equals_the_plain_one(options, constraint, is_fused, monkeypatch):
+    def results():
+        optimizer = BertAdam(**{"learning_rate": 0.1, "weight_decay": 0.3} | options)
+        return three_steps(optimizer, lambda step, shape: normal(*shape, seed=step), constraint=constraint)
+
+    calls, fused_adam = [], _backend.fused_adam
+    monkeypatch.setattr(_backend, "fused_adam", lambda *parts: calls.append(fused_adam(*parts)))
+    found = results()
+    assert bool(calls) == is_fused
+    monkeypatch.setattr(_backend, "fuses_adam", lambda *_: False)
+    assert_close(found, results())
+
+
+@pytest.mark.parametrize("value", [0, np.inf])
+def test_a_gradient_of_zero_is_harmless_and_an_infinite_one_shows(value):
+    bias = three_steps(BertAdam(), lambda _, shape: np.full(shape, value if shape[2:] else 0, "float32"))[2]
+    np.testing.assert_array_equal(bias, normal(5) * (np.nan if value else 1))
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="its optimizers have no stateless form")
+def test_a_stateless_update_changes_nothing():
+    bias, optimizer = keras.Variable([1.0], name="bias"), BertAdam(0.1, weight_decay=None)
+    optimizer.build([bias])
+    with keras.StatelessScope() as scope:
+        optimizer.apply([keras.ops.ones(1)], [bias])
+    assert array(scope.get_current_value(bias)) < array(bias) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize(("jit_compile", "scaled"), [(False, False), (True, False), (False, True)])
+def test_the_fused_update_under_fit(jit_compile, scaled, monkeypatch):
+    def trained():
+        model, optimizer = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]), BertAdam(0.1)
+        randomize(model)
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer
+        model.compile(optimizer, "mse", jit_compile=jit_compile)
+        model.fit(normal(6, 3), normal(6, 2), batch_size=2, shuffle=False, verbose=0)
+        return [*model.get_weights(), *map(array, optimizer.variables)]
+
+    found = trained()
+    monkeypatch.setattr(_backend, "fuses_adam", lambda *_: False)
+    assert_close(found, trained())
 
 
 def test_embedding_rows_move_like_dense_ones():
