@@ -95,7 +95,8 @@ keras.utils.set_random_seed(0)
 tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
 model = ksl.models.BertClassifier.from_pretrained(args.model, labels=names, task="single_label")
 options = {"truncate": args.truncate, "batch_size": args.batch_size}
-data = model.make_dataset(train_texts, train_labels, tokenizer, lengths=6, **options)
+lengths = 6 if model.jit_compile else 20  # more of them leave less padding, but XLA compiles each
+data = model.make_dataset(train_texts, train_labels, tokenizer, lengths=lengths, **options)
 model.make_dataset(test_texts, test_labels, tokenizer, **options)  # refuses a long text before the training
 steps = args.epochs * len(data)
 model.compile(ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=steps, bias_correction=True))

@@ -96,7 +96,8 @@ class BertClassifier(BertTask):
             )
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
-        pooled = self.encoder(inputs, training=training)["pooled_output"]
+        options = {"pooled_only": True} if self.encoder._is_unobserved(self.encoder.blocks[-1:]) else {}
+        pooled = self.encoder(inputs, training=training, **options)["pooled_output"]
         return self.head(self._dropout(pooled, training=training))
 
     def make_dataset(

@@ -15,7 +15,7 @@ from keras_seqlab.data import WordPieceTokenizer
 from keras_seqlab.initializers import BertNormal, undrawn
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
 from keras_seqlab.layers.transformer._dropout import Dropout
-from keras_seqlab.layers.transformer._parts import look_up, norm
+from keras_seqlab.layers.transformer._parts import is_unobserved, look_up, norm, run
 from keras_seqlab.models.base import Model
 from keras_seqlab.models.bert import exporting, keras_hub, rows
 from keras_seqlab.models.bert.checkpoints import configuration, pretrained, weights
@@ -59,6 +59,7 @@ class BertEncoder(Model):
         return_attention_scores: Add `attention_scores`, a list of each block's (batch, heads, time, time).
         at_mask_positions: Compute `sequence_output` only at `inputs["mask_positions"]`, (batch, positions),
             which saves most of the last block's time.
+        pooled_only: Return `pooled_output` alone, which saves that time too.
 
     Returns:
         A dictionary of `sequence_output`, (batch, time, hidden_dim), which carries the mask and is zero at
@@ -175,16 +176,21 @@ class BertEncoder(Model):
         return_hidden_states: bool = False,
         return_attention_scores: bool = False,
         at_mask_positions: bool = False,
+        pooled_only: bool = False,
     ) -> dict[str, Nested]:
         if at_mask_positions and (return_hidden_states or return_attention_scores):
             raise ValueError("Hidden states and attention scores need `at_mask_positions=False`.")
-        layout = Layout(inputs, at_mask_positions)
+        if pooled_only and (return_hidden_states or return_attention_scores or at_mask_positions):
+            raise ValueError("Hidden states, attention scores and mask positions need `pooled_only=False`.")
+        layout = Layout(inputs, at_mask_positions, pooled_only)
         x = self._embed(inputs, layout, training)
 
         hidden_states, scores = [x], []
         for block in self.blocks:
             queries = layout.read_positions if block is self.blocks[-1] else None
-            x = block(
+            x = run(
+                self,
+                block,
                 x,
                 mask=layout.mask,
                 attention_mask=layout.attention_mask(queries),
@@ -195,10 +201,13 @@ class BertEncoder(Model):
             if return_attention_scores:
                 x, block_scores = x
                 scores.append(block_scores)
+            if layout.mask is None and queries is None:
+                x = _masks.attach(x, layout.given_mask)
             hidden_states.append(x)
 
         first_tokens, sequence = layout.read(x)
-        outputs = {"sequence_output": sequence, "pooled_output": self.pooler(first_tokens)}
+        outputs = {} if sequence is None else {"sequence_output": sequence}
+        outputs["pooled_output"] = run(self, self.pooler, first_tokens)
         if return_hidden_states:
             outputs["hidden_states"] = [
                 _masks.zero_padding(hidden_states[0], layout.mask),
@@ -207,6 +216,16 @@ class BertEncoder(Model):
         if return_attention_scores:
             outputs["attention_scores"] = scores
         return outputs
+
+    def _is_unobserved(self, blocks: Iterable[keras.Layer]) -> bool:
+        """Whether nobody's code or penalty would notice other shapes in this call, or in these blocks."""
+        return (
+            type(self) is BertEncoder
+            and vars(self).keys().isdisjoint(("call", "forward"))
+            and self.activity_regularizer is None
+            and not _backend.is_hooked(self)
+            and all(map(is_unobserved, blocks))
+        )
 
     def _embed(self, inputs: Mapping[str, Tensor], layout: Layout, training: bool) -> Tensor:
         def embed(embedding: keras.layers.Embedding, name: str, remedy: str) -> Tensor:
@@ -219,8 +238,8 @@ class BertEncoder(Model):
 
         x = embed(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
         x = x + embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
-        x = self.position_embedding(x, mask=layout.mask, positions=layout.packed_positions())
-        return self._embedding_dropout(self.embedding_norm(x), training=training)
+        x = run(self, self.position_embedding, x, mask=layout.mask, positions=layout.packed_positions())
+        return run(self, self._embedding_dropout, run(self, self.embedding_norm, x), training=training)
 
     def embed(
         self,
@@ -243,7 +262,7 @@ class BertEncoder(Model):
             normalize: Scale each vector to length 1, so that dot products are cosines.
             max_length: The most tokens in a row. By default, the model's positions.
             truncate: Whether a longer text loses its end. Otherwise it is an error.
-            batch_size: Texts that run together.
+            batch_size: Rows that run together. Short texts share a row, where each sees only itself.
 
         Example:
             >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] a cat".split())
@@ -254,8 +273,8 @@ class BertEncoder(Model):
         limit = rows.row_limit(self, tokenizer, max_length)
         inputs = rows.whole_texts(tokenizer, texts, None, limit, truncate)
         vectors = np.zeros((len(inputs), self.hidden_dim), "float32")
-        for index, outputs in rows.predict(self, inputs, batch_size, limit):
-            tokens = outputs["sequence_output"][: len(inputs[index]["token_ids"])]
+        share_rows = len(inputs) > 1 and self._is_unobserved(self.blocks)
+        for index, tokens in rows.sequence_outputs(self, inputs, batch_size, limit, share_rows):
             vectors[index] = tokens.mean(axis=0) if pooling == "mean" else tokens[tokenizer._cls_position()]
         if normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

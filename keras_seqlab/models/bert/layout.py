@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlab import _checks, _masks
+from keras_seqlab import _backend, _checks, _masks
 from keras_seqlab._types import Tensor
 
 _BY_TOKEN = ("token_ids", "segment_ids", "padding_mask", "example_ids")
@@ -16,15 +16,17 @@ class Layout:
     """The layout of one batch.
 
     Attributes:
-        mask: True at real tokens, or None.
-        read_positions: With `at_mask_positions`, the only steps that the last block has to compute: those
-            to pool, then those to predict. Otherwise None.
+        given_mask: True at real tokens, or None.
+        mask: The same, but None too where it is known to hide nothing.
+        read_positions: The only steps that the last block has to compute, or None for all: those to pool,
+            then with `at_mask_positions` those to predict.
     """
 
-    def __init__(self, inputs: Mapping[str, Tensor], at_mask_positions: bool) -> None:
+    def __init__(self, inputs: Mapping[str, Tensor], at_mask_positions: bool, pooled_only: bool) -> None:
         _check_inputs(inputs)
         token_ids = inputs["token_ids"]
-        self.mask = _masks.resolve(token_ids, inputs.get("padding_mask"), name="padding_mask")
+        mask = self.given_mask = _masks.resolve(token_ids, inputs.get("padding_mask"), name="padding_mask")
+        self.mask = None if mask is None or _backend.is_plainly_full(mask) else mask
         self._example_ids = inputs.get("example_ids")
         self._pools_several = "cls_positions" in inputs
         if self._pools_several:
@@ -32,7 +34,8 @@ class Layout:
         else:
             first = _masks.first_real_index(token_ids, self.mask)
             self._pooled = first, ops.zeros_like(first, "bool")
-        self.read_positions = None
+        self.read_positions = self._pooled[0] if pooled_only else None
+        self._pooled_only = pooled_only
         if at_mask_positions:
             if "mask_positions" not in inputs:
                 raise ValueError(f"`at_mask_positions` needs 'mask_positions'. Received {list(inputs)}.")
@@ -60,10 +63,12 @@ class Layout:
             earlier = ops.logical_and(earlier, self.mask[:, None])
         return ops.sum(ops.cast(earlier, "int32"), axis=-1)
 
-    def read(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """Splits the last block's output into the tokens to pool and the sequence output."""
+    def read(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Splits the last block's output into the tokens to pool and the sequence output, if any."""
         positions, outside = self._pooled
-        if self.read_positions is None:
+        if self._pooled_only:
+            pooled, output = output, None
+        elif self.read_positions is None:
             pooled = _masks.gather_steps(output, positions)
         else:
             count = ops.shape(positions)[1]

@@ -1,5 +1,6 @@
 """From strings to a model's rows and back: what the calls that take text share."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_seqlab import _checks, _host, _inference
+from keras_seqlab import _backend, _checks, _host, _inference
 from keras_seqlab._types import Nested
 from keras_seqlab.data import BucketedDataset
 from keras_seqlab.data._checks import brief
@@ -19,6 +20,7 @@ Texts: TypeAlias = str | Iterable[str]
 
 _TEXTS_AT_ONCE = 256  # so that a text that is too long is refused early
 _SHORTEST_BATCH = 16
+_SHARED_ROW = 64  # tokens. In a longer one, attention would cost more than the padding that is saved.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,14 +116,16 @@ def dataset(rows: list[Row], targets: Any, **options: Any) -> BucketedDataset:
 def predict(model: keras.Model, rows: list[Row], batch_size: int, limit: int) -> Iterator[tuple[int, Nested]]:
     """Yields each row's index and its outputs in float32, which may run on into padding.
 
-    Rows of similar length go together, in batches of a few shapes, since each shape compiles anew.
+    Rows of similar length go together, in batches of a few shapes where each shape compiles anew.
     """
     batch_size = _checks.count("batch_size", batch_size)
     order = sorted(range(len(rows)), key=lambda index: -len(rows[index]["token_ids"]))
     for start in range(0, len(order), batch_size):
         chosen = order[start : start + batch_size]
-        height = min(batch_size, _round_up(len(chosen)))
-        length = min(limit, _round_up(max(_SHORTEST_BATCH, len(rows[chosen[0]]["token_ids"]))))
+        height, length = len(chosen), len(rows[chosen[0]]["token_ids"])
+        if _backend.COMPILES_EACH_SHAPE or model.jit_compile:
+            height = min(batch_size, _round_up(height))
+            length = min(limit, _round_up(max(_SHORTEST_BATCH, length)))
         batch = {}
         for key, sample in rows[chosen[0]].items():
             longest = max(len(rows[index][key]) for index in chosen)
@@ -132,6 +136,47 @@ def predict(model: keras.Model, rows: list[Row], batch_size: int, limit: int) ->
         outputs = _inference.outputs(model, batch)
         for place, index in enumerate(chosen):
             yield index, keras.tree.map_structure(lambda y, at=place: y[at].astype("float32"), outputs)
+
+
+def sequence_outputs(
+    encoder: keras.Model, rows: list[Row], batch_size: int, limit: int, share_rows: bool
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each row's index and the encoder's output at its tokens.
+
+    With `share_rows`, short rows are packed. That leaves little padding, and few shapes to compile.
+    """
+    lengths = [len(row["token_ids"]) for row in rows]
+    room = min(limit, _SHARED_ROW) if share_rows else 0
+    long = [index for index, length in enumerate(lengths) if length > room]
+    for place, outputs in predict(encoder, [rows[index] for index in long], batch_size, limit):
+        yield long[place], outputs["sequence_output"][: lengths[long[place]]]
+
+    groups = list(_groups(lengths, room))
+    packed = [_packed([rows[index] for index in group]) for group in groups]
+    for place, outputs in predict(encoder, packed, batch_size, limit):
+        ends = np.cumsum([lengths[index] for index in groups[place]])
+        yield from zip(groups[place], np.split(outputs["sequence_output"], ends)[:-1], strict=True)
+
+
+def _groups(lengths: list[int], room: int) -> Iterator[list[int]]:
+    """The indices of the lengths up to `room`, in groups that fill it: always with the longest that fits."""
+    waiting = collections.defaultdict(list)
+    for index, length in enumerate(lengths):
+        waiting[length].append(index)
+    while True:
+        group, left = [], room
+        for length in range(room, 0, -1):
+            while waiting[length] and length <= left:
+                group.append(waiting[length].pop())
+                left -= length
+        if not group:
+            return
+        yield group
+
+
+def _packed(rows: list[Row]) -> Row:
+    example_ids = np.repeat(np.arange(len(rows), dtype="int32"), [len(row["token_ids"]) for row in rows])
+    return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]} | {"example_ids": example_ids}
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
