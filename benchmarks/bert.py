@@ -1,6 +1,6 @@
 """BERT's pretraining step beside KerasHub's and that of `transformers`.
 
-A shape is (batch, tokens, layers, width).
+A shape is (batch, tokens, layers, width). Every side scores the same chosen positions, and no others.
 """
 
 import csv
@@ -59,20 +59,22 @@ def transformers_peer(layers: int, width: int, x: Nested, y: Nested) -> Contende
         attention_probs_dropout_prob=DROPOUT,
     )
     model = transformers.BertForPreTraining(config).to(DEVICE).train()
-    labels = np.full(x["token_ids"].shape, -100)
-    np.put_along_axis(labels, x["mask_positions"], y["mlm"], axis=1)
-    arrays = {
-        "input_ids": x["token_ids"],
-        "token_type_ids": x["segment_ids"],
-        "attention_mask": x["padding_mask"],
-        "labels": labels,
-        "next_sentence_label": y["nsp"],
-    }
+    inputs = x["token_ids"], x["padding_mask"], x["segment_ids"]
 
     def loss() -> torch.Tensor:
-        return model(**{key: torch.as_tensor(ids, device=DEVICE).long() for key, ids in arrays.items()}).loss
+        *ids, chosen, tokens, is_random = (
+            torch.as_tensor(part, device=DEVICE).long()
+            for part in (*inputs, x["mask_positions"], y["mlm"], y["nsp"])
+        )
+        encoded = model.bert(*ids)  # the model's own `forward` would score every position
+        hidden = torch.take_along_dim(encoded.last_hidden_state, chosen[..., None], dim=1)
+        token_logits, pair_logits = model.cls(hidden, encoded.pooler_output)
+        crossentropy = torch.nn.functional.cross_entropy
+        return crossentropy(token_logits.flatten(0, 1), tokens.flatten()) + crossentropy(
+            pair_logits, is_random
+        )
 
-    return torch_contender(loss, torch.optim.AdamW(model.parameters(), RATE))
+    return torch_contender(loss, torch.optim.AdamW(model.parameters(), RATE, fused=True))
 
 
 def random_batch(batch: int, tokens: int) -> tuple[Nested, Nested, Nested]:
@@ -120,14 +122,14 @@ def short_texts(batch: int, tokens: int, packed: bool) -> ksl.data.PretrainingDa
 
 
 def packing(batch: int, tokens: int, *size: int) -> Race:
-    """Compares real tokens a second. Every batch has one shape, so the first stands for the time of all."""
+    """What packing gains in our own model. Every batch has one shape, so the first stands for all."""
     packed, padded = short_texts(batch, tokens, packed=True), short_texts(batch, tokens, packed=False)
-    contenders = ours(*size, *packed[0], next_sentence=False), keras_hub_peer(*size, *padded[0])
+    contenders = [ours(*size, *data[0], next_sentence=False) for data in (packed, padded)]
     for contender, data in zip(contenders, (packed, padded), strict=True):
         contender.work = np.mean([data[index][0]["padding_mask"].sum() for index in range(len(data))])
     return Race(
         {"packed BANKING77, real tokens a second": contenders[0]},
-        {"KerasHub, padded": contenders[1]},
+        {"the same, padded": contenders[1]},
         flops(batch, tokens, *size),
     )
 
