@@ -23,6 +23,13 @@ X = normal(5, 5, 4)
 on_torch = pytest.mark.skipif(BACKEND != "torch", reason="the kernel and these calls are PyTorch's")
 
 
+@pytest.fixture(autouse=True)
+def _every_sequence_is_long(monkeypatch):
+    if BACKEND == "jax":
+        monkeypatch.setattr("keras_seqlab._backend._jax_attention._LONG", 1)
+        monkeypatch.setattr("keras_seqlab._backend._jax_attention._BLOCK", 2)
+
+
 def both_ways(layer, call):
     """`call(attend, x)` as a function of `x`, without the scores and with them."""
 
@@ -55,7 +62,12 @@ def equations(weights, x, memory, allowed):
     return np.einsum("bhtk,hkd->btd", context, weights[6]) + weights[7]
 
 
-@pytest.mark.parametrize("seed", range(200 if BACKEND == "torch" else 6))  # the others have one path
+QUICK, ALL = {"torch": (200, 200), "jax": (3, 20), "tensorflow": (3, 6)}[BACKEND]  # the last has one path
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(ALL)]
+)
 def test_both_paths_equal_the_equations_under_any_masks(seed):
     generator = np.random.default_rng(seed)
 
@@ -129,7 +141,8 @@ def test_second_derivatives_need_no_preparation(masks):
     def curvature(way):
         x = ops.convert_to_tensor(X)
         slope = derivative(lambda x: ops.sum(ops.sin(way(x))))
-        return derivative(lambda x: ops.sum(slope(x) ** 2))(x.requires_grad_() if BACKEND == "torch" else x)
+        second = _backend.compiled(derivative(lambda x: ops.sum(slope(x) ** 2)))
+        return second(x.requires_grad_() if BACKEND == "torch" else x)
 
     assert_close(*map(curvature, ways), 1e-4)
 
@@ -199,3 +212,13 @@ def test_an_accelerators_kernel_never_gets_a_query_without_a_key(monkeypatch):
     monkeypatch.setattr(_torch_attention, "_may_give_nan_to_the_blind", lambda allowed: True)
     layer, *ways = self_attention({"value_mask": MASK, "use_causal_mask": True})
     assert_close(*(gradients(lambda x, way=way: ops.sum(way(x) ** 2), layer, X) for way in ways), 1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="it asks JAX's compiler")
+def test_jax_needs_less_memory_than_the_scores_take(monkeypatch):
+    import jax
+
+    monkeypatch.undo()
+    _, fused, _ = self_attention({"use_causal_mask": True})
+    step = jax.jit(jax.grad(lambda x: ops.sum(fused(x)))).lower(normal(1, 2000, 4)).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 2 * 2000 * 2000 * 4 / 2

@@ -33,7 +33,7 @@ class MultiHeadAttention(keras.Layer):
         output_shape: The output's width, or its last axes. By default, the query's width.
         attention_axes: None or 1, the time axis. No other is supported.
         sliding_window: A query sees only the keys that are fewer than this many real steps away.
-        flash_attention: It has no effect. A fused kernel is used wherever it gives the same result.
+        flash_attention: It has no effect. PyTorch's fused kernel is used wherever it gives the same result.
         use_bias, kernel_*, bias_*: For the linear maps: query, key, value and output.
         activity_regularizer: Applies to the output of each linear map, at real steps.
         use_gate: Multiply each head's context by `σ(gate(query))`, where `gate` is a fifth linear map.
