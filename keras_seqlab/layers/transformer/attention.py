@@ -188,13 +188,13 @@ class MultiHeadAttention(keras.Layer):
             causal=use_causal_mask,
             window=self.sliding_window,
             first=cache_index,
-            among_themselves=value is query and key_mask is query_mask,
+            among_themselves=_backend.is_same(value, query) and key_mask is query_mask,
         )
         given, query = query, _masks.zero_padding(query, sight.queries)
         if cache is not None:
             memory = _cache.read(cache)
-        elif value is given and key is None and sight.keys is sight.queries:  # its padding is zero already
-            memory = self._project(query, query, sight.keys)
+        elif _backend.is_same(value, given) and key is None and sight.keys is sight.queries:
+            memory = self._project(query, query, sight.keys)  # its padding is zero already
         else:
             memory = self._project(*_without_filler(value, key, sight.keys), sight.keys)
         queries = self._map(self.query_dense, query, sight.real_queries)
