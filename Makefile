@@ -45,12 +45,13 @@ floors-%: $(FLOORS)/installed
 # The contract's costliest tests always run on the newest Keras, and on Keras 3.15 with the slow ones.
 COSTLY := another_backend or mixed_precision or the_plain_loop
 
+# This run also has the recurrent kernels off, so that the contract is checked with and without them.
 keras315-%: $(HUB)/installed
-	$(call PYTEST,$(HUB)) -m "(contract or keras_hub) and not slow" -k "not ($(COSTLY))"
+	SEQLAB_KERNELS=0 $(call PYTEST,$(HUB)) -m "(contract or keras_hub) and not slow" -k "not ($(COSTLY))"
 
 slow-%: $(HUB)/installed
 	$(call PYTEST,$(DEV)) -m slow
-	$(call PYTEST,$(HUB)) -m "contract and not slow" -k "$(COSTLY)"
+	SEQLAB_KERNELS=0 $(call PYTEST,$(HUB)) -m "contract and not slow" -k "$(COSTLY)"
 	$(call PYTEST,$(HUB)) tests/compatibility/test_stored.py
 
 lint: $(DEV)/installed
@@ -87,11 +88,11 @@ $(HUB)/installed: $(DEV)/installed
 $(FLOORS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	grep -oE '"[a-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' > $(@D)/floors.txt
-	$(INSTALL) --constraint $(@D)/floors.txt --editable ".[jax,torch,images,onnx,plots]" \
+	$(INSTALL) --constraint $(@D)/floors.txt --editable ".[jax,torch,fast,images,onnx,plots]" \
 		hypothesis onnxruntime pytest transformers
 	touch $@
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) --editable ".[$*]" $(if $(filter torch,$*),torch==2.13.0)
+	$(INSTALL) --editable ".[$*,fast]" $(if $(filter torch,$*),torch==2.13.0)
 	touch $@

@@ -14,6 +14,7 @@ import keras
 from keras import tree
 
 _TRAINER_METHODS = ("fit", "evaluate", "predict")
+_BATCH_METHODS = ("train_on_batch", "test_on_batch", "predict_on_batch")
 _KERAS_EXPORTERS = "keras.src.export."
 _OTHER_EXPORTERS = {
     "tf2onnx.": "onnx",
@@ -80,12 +81,57 @@ def is_called_from(package: str) -> bool:
     return any(str(module).startswith(package) for module in callers)
 
 
+def is_traced_by_the_trainer(framework: str) -> bool:
+    """Whether `fit` or one of its like is running, and nothing but Keras's trainer has called the framework.
+
+    Any other call into that package may be a transform, or a trace that is kept for some other use.
+    """
+    is_inside = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = str(frame.f_globals.get("__name__"))
+        is_trainer = module.startswith("keras.src.backend.") and module.endswith(".trainer")
+        if is_trainer and frame.f_code.co_name in (*_TRAINER_METHODS, *_BATCH_METHODS):
+            return True
+        if is_inside and not (is_trainer or module.startswith((framework, "contextlib"))):
+            return False
+        is_inside = module.startswith((framework, "contextlib"))
+    return False
+
+
 # Private attributes
 
 
 def layers_in(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     """`Model.layers` stops at the first level, and plain layers have no public list of their own."""
     return layer._flatten_layers(include_self=False, recursive=recursive)
+
+
+def needs_no_wrapping(layer: keras.Layer, owner: keras.Layer, inputs: Any) -> bool:
+    """From inside `owner.call`: whether `layer(inputs)` adds only masks and `training` to `layer.call`."""
+    policy = layer.dtype_policy
+    return (
+        layer.built
+        and policy.name == owner.dtype_policy.name
+        and ((owner.autocast and layer.autocast) or policy.compute_dtype == policy.variable_dtype)
+        and policy.compute_dtype == keras.backend.standardize_dtype(inputs.dtype)
+        and policy.quantization_mode is None
+        and layer.activity_regularizer is None
+        and not layer._remat_mode
+        and not is_calibrated(layer)
+        and keras.distribution.distribution() is None
+    )
+
+
+def set_mask(tensor: Any, mask: Any) -> Any:
+    """What a layer does with its output's mask, for a PyTorch tensor. A mask that is there already stays."""
+    if getattr(tensor, "_keras_mask", None) is None:
+        tensor._keras_mask = mask
+    return tensor
+
+
+def is_calibrated(layer: keras.Layer) -> bool:
+    """Whether a quantizer is recording the layer's inputs. Keras 3.15 replaces `call` for that."""
+    return getattr(layer, "_calibration_capture", None) is not None
 
 
 def outermost_layer(layer: keras.Layer) -> keras.Layer:
@@ -181,6 +227,23 @@ def as_if_in(layer: Any, dtype: str) -> Any:
 def index_of(optimizer: keras.Optimizer, variable: Any) -> int:
     """The variable's place in the list that the optimizer was built for."""
     return optimizer._get_variable_index(variable)
+
+
+def ready_for(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
+    """Builds the optimizer as `apply` would, and refuses variables that it was not built for."""
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+    optimizer._check_variables_are_known(variables)
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
+
+
+def in_stateless_scope() -> bool:
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        return probe.original_scope is not None
 
 
 def start_at_epoch(model: keras.Model, epoch: int | None) -> None:

@@ -15,12 +15,26 @@ if not os.environ.get("SEQLAB_OPTIMIZE"):
 
 import keras
 
+from keras_seqlab.layers import use_kernels
 from tests.helpers import compiling
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def with_kernels():
+    """Whatever SEQLAB_KERNELS says."""
+    with use_kernels("auto"):
+        yield
+
+
+@pytest.fixture
+def without_kernels():
+    with use_kernels(False):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 Those that raise `NotImplementedError` have no default.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,8 +11,19 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_seqlab._backend._threads import cores, in_threads  # noqa: F401
 from keras_seqlab._internals import Export, export_on_the_stack
-from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
+from keras_seqlab._types import (
+    AdamStep,
+    Backward,
+    Forward,
+    Function,
+    HostRoutine,
+    Named,
+    Nested,
+    ScanStep,
+    Tensor,
+)
 
 COMPILES_EACH_SHAPE = True
 KEEPS_RAGGED_TARGETS = False  # whether `fit` hands them to the loss as they are, and not filled with zeros
@@ -24,6 +36,14 @@ def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False
     """Runs `carry, outputs = step(carry, slices)` along the first axis of the nested `sequences`.
 
     It returns the last carry and the stacked outputs. `reverse` walks from the end and stacks in place.
+    """
+    raise NotImplementedError
+
+
+def lean_scan(step: ScanStep, carry: Tensor, sequences: tuple[Tensor, ...]) -> tuple[Tensor, Nested]:
+    """`scan`, holding few arrays as large as the first sequence, which alone may need a gradient.
+
+    The step's outputs are a tuple of tensors.
     """
     raise NotImplementedError
 
@@ -89,6 +109,11 @@ def holds_a_loop(function: Function) -> Function:
     return function
 
 
+def replayed_loop(goes_on: Callable[..., Tensor], turn: Callable[..., Nested], state: tuple) -> Nested:
+    """`ops.while_loop` without gradients, for pure functions of `keras.ops`. Their Python may run once."""
+    return keras.ops.while_loop(goes_on, turn, state)
+
+
 def predictor(model: keras.Model) -> Callable[[Nested], Nested]:
     """`model.predict_on_batch`, in a form that several threads may call. One at a time may ask for it."""
     model.make_predict_function()
@@ -123,6 +148,24 @@ def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested,
     return None
 
 
+def fused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, *, causal: bool, heads_first: bool
+) -> Tensor | None:
+    """`softmax(Q Kᵀ / √depth) V` from a kernel that holds no scores, or None where there is none to use.
+
+    All are (batch, time, heads, depth), except that `heads_first` keys and values have time and heads
+    swapped. `allowed` broadcasts to (batch, heads, queries, keys), and is None if `causal`. A query that may
+    see no key gets some finite result.
+    """
+    return None
+
+
+def write_slots(slots: Tensor, index: Tensor, steps: Tensor, axis: int) -> Tensor:
+    """`slots` with `steps` from `index` on along the axis. Steps that do not fit may land anywhere."""
+    start = [index if at == axis else 0 for at in range(len(slots.shape))]
+    return keras.ops.slice_update(slots, start, steps)
+
+
 def keeping_products(step: ScanStep) -> ScanStep:
     """The step. Where that pays, its backward pass keeps the matrix products and computes the rest."""
     return step
@@ -133,14 +176,116 @@ def add_bias(logits: Tensor, bias: Tensor) -> Tensor:
     return logits + bias
 
 
+def fused_ctc(plain: Callable, logs: Tensor, labels: Tensor, mask: Tensor | None, blank: int) -> Tensor:
+    """CTC's log-likelihoods, as `plain` gives them for the other arguments, or a quicker equal."""
+    return plain(logs, labels, mask, blank)
+
+
+def shortcut(applies: Tensor, quick: Callable[[], Nested], general: Callable[[], Nested]) -> Nested:
+    """`general()`, or `quick()` where the boolean scalar says that it gives the same."""
+    return keras.ops.cond(applies, quick, general)
+
+
 def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
     """`-log softmax(logits)[label]` along the last axis, in few passes over the logits."""
     raise NotImplementedError
 
 
+def pays_for_each_call(layer: keras.Layer, inputs: Tensor) -> bool:
+    """Whether Keras's Python runs anew at each call of the layer, and no hook or tracer waits for that."""
+    return False
+
+
+def may_bypass(layer: keras.Layer, inputs: Tensor) -> bool:
+    """Whether no hook or exporter of the framework would miss the layer's own call and operations."""
+    return keras.ops.is_tensor(inputs) and export_on_the_stack() is None
+
+
+def affine(inputs: Tensor, kernel: Tensor, bias: Tensor, axes: int) -> Tensor:
+    """`tensordot(inputs, kernel, axes) + bias` in the dtype of `inputs`, as one product of matrices."""
+    ops, width = keras.ops, math.prod(kernel.shape[:axes])
+    parts = ops.reshape(inputs, (-1, width)), ops.reshape(kernel, (width, -1)), ops.reshape(bias, (-1,))
+    rows, matrix, vector = (ops.cast(part, inputs.dtype) for part in parts)
+    outputs = ops.add(ops.matmul(rows, matrix), vector)
+    return ops.reshape(outputs, (*ops.shape(inputs)[:-axes], *kernel.shape[axes:]))
+
+
+def at_real_steps(function: Callable[[Tensor], Tensor], sequences: Tensor, mask: Tensor) -> Tensor:
+    """`function(sequences)`, for a function that maps each step alone. Padded steps may get zeros instead."""
+    return function(sequences)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The exact form."""
+    return keras.activations.gelu(x)
+
+
+def fused_norm(inputs: Tensor, gain: Tensor | None, offset: Tensor | None, epsilon: float) -> Tensor | None:
+    """The layer norm over the last axis from one kernel, or None where there is none to use."""
+    return None
+
+
+def fuses_adam(weight: Tensor, gradient: Tensor) -> bool:
+    """Whether `fused_adam` and `sum_of_squares` take a variable's value and this gradient of its shape."""
+    return False
+
+
+def fused_adam(step: AdamStep, weight: Tensor, gradient: Tensor, momentum: Tensor, velocity: Tensor) -> None:
+    """Changes the weight and its moments in place, in few passes. The gradient stays as it is."""
+
+
+def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    """Of all their entries."""
+    return sum(keras.ops.sum(keras.ops.square(tensor)) for tensor in tensors)
+
+
+def is_same(first: Tensor, second: Tensor) -> bool:
+    """`first is second`, except where a layer that is computed again might find otherwise."""
+    return first is second
+
+
 def is_plainly_full(mask: Tensor) -> bool:
     """Whether the mask is true throughout. It says False wherever finding out would cost time."""
     return False
+
+
+# A whole sequence in one kernel
+
+
+def device_type(tensor: Tensor) -> str:
+    """Where the tensor is, or will be once it is computed: "cpu", "gpu" or another kind of device."""
+    raise NotImplementedError
+
+
+def has_cudnn(cell: str) -> bool:
+    """Whether Keras's own "lstm" or "gru" would run on cuDNN in this process."""
+    raise NotImplementedError
+
+
+def is_hooked(layer: keras.Layer) -> bool:
+    """Whether the framework waits to see the layer called as a whole."""
+    return False
+
+
+def shortcut_obstacle(tensors: Sequence[Tensor], asked: bool) -> str | None:
+    """Why a kernel with first derivatives only cannot take these tensors, as a clause, or None.
+
+    Nothing tells what will be done with a trace. So only Keras's own steps qualify, unless the user `asked`.
+    """
+    raise NotImplementedError
+
+
+def call_host(routine: HostRoutine, inputs: Named) -> Named:
+    """The routine's outputs. They have first derivatives, and what is saved for those goes when they do."""
+    raise NotImplementedError
+
+
+def with_higher_derivatives(outputs: Named, definition: Callable[[Named], Named], inputs: Named) -> Named:
+    """A kernel's `outputs`, which equal `definition(inputs)`.
+
+    Where a backward pass turns out to be differentiated or vectorized itself, it takes the definition.
+    """
+    return outputs
 
 
 # Random numbers

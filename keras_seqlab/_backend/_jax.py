@@ -8,6 +8,13 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
+from keras_seqlab._backend._jax_attention import fused_attention  # noqa: F401
+from keras_seqlab._backend._jax_shortcuts import (  # noqa: F401
+    call_host,
+    device_type,
+    has_cudnn,
+    shortcut_obstacle,
+)
 from keras_seqlab._internals import Export
 from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
@@ -55,6 +62,10 @@ def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False
     return jax.lax.scan(step, carry, sequences, reverse=reverse)
 
 
+def lean_scan(step: ScanStep, carry: Tensor, sequences: tuple[Tensor, ...]) -> tuple[Tensor, Nested]:
+    return scan(keeping_products(step), carry, sequences)
+
+
 def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[Tensor, ...]:
     def save(inputs: Named) -> Nested:
         outputs, saved = forward(inputs)
@@ -71,6 +82,12 @@ def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[
 
 def keeping_products(step: ScanStep) -> ScanStep:
     return jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+
+
+def gelu(x: Tensor) -> Tensor:
+    if x.dtype != np.float32:  # in 16 bits, `1 + erf` would lose too many digits
+        return keras.activations.gelu(x)
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))  # JAX's own takes `erfc`, which is far slower
 
 
 def add_bias(logits: Tensor, bias: Tensor) -> Tensor:

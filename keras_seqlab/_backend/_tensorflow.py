@@ -1,6 +1,5 @@
 """TensorFlow. What differs from `_default`, which says what each function does."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -9,15 +8,22 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.ops import _gradient_registry
 from tensorflow.python.ops.gradients_util import (
     POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER,
     PossibleTapeGradientTypes,
 )
 
 from keras_seqlab._backend._eager import python_scan
+from keras_seqlab._backend._tensorflow_shortcuts import (  # noqa: F401
+    call_host,
+    custom_gradient,
+    device_type,
+    has_cudnn,
+    shortcut_obstacle,
+    with_higher_derivatives,
+)
 from keras_seqlab._internals import Export, export_on_the_stack, is_called_from
-from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
+from keras_seqlab._types import AdamStep, Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
 KEEPS_RAGGED_TARGETS = True
 
@@ -94,6 +100,10 @@ def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False
     return carry, tf.nest.map_structure(stack, arrays)
 
 
+def lean_scan(step: ScanStep, carry: Tensor, sequences: tuple[Tensor, ...]) -> tuple[Tensor, Nested]:
+    return scan(step, carry, sequences)
+
+
 def _reversed(sequences: Nested) -> Nested:
     return tf.nest.map_structure(lambda x: tf.reverse(x, [0]), sequences)
 
@@ -102,7 +112,6 @@ def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[
     if tf.executing_eagerly():
         return forward(inputs)[0]  # a tape would miss the saved tensors, and get second derivatives wrong
 
-    @tf.custom_gradient
     def function(*tensors: Tensor) -> Nested:
         named = dict(zip(inputs, tensors, strict=True))
         outputs, saved = forward(named)
@@ -116,17 +125,33 @@ def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[
 
         return outputs, differentiate
 
-    outputs = tuple(function(*map(tf.convert_to_tensor, inputs.values())))
-    _tie_gradient_to_its_graph(outputs[0].op)
-    return outputs
+    return tuple(custom_gradient(function, [*map(tf.convert_to_tensor, inputs.values())]))
 
 
-def _tie_gradient_to_its_graph(operation: tf.Operation) -> None:
-    """`tf.custom_gradient` leaves its closure in a global registry, and so the graph and all its weights."""
-    entry = _gradient_registry._registry[operation.get_attr("_gradient_op_type").decode()]
-    graph = operation.graph
-    graph.seqlab_gradients = [*getattr(graph, "seqlab_gradients", ()), entry["type"]]
-    entry["type"] = weakref.proxy(entry["type"])
+def fuses_adam(weight: Tensor, gradient: Tensor) -> bool:
+    is_alone = not (tf.distribute.has_strategy() or isinstance(weight, tf.distribute.DistributedValues))
+    return is_alone and isinstance(gradient, tf.Tensor) and weight.dtype == gradient.dtype == tf.float32
+
+
+def fused_adam(step: AdamStep, weight: Tensor, gradient: Tensor, momentum: Tensor, velocity: Tensor) -> None:
+    if step.decay is not None:
+        weight.assign(weight * (1 - step.decay), read_value=False)
+    tf.raw_ops.ResourceApplyAdam(
+        var=weight.handle,
+        m=momentum.handle,
+        v=velocity.handle,
+        beta1_power=0.0,  # nothing is left to correct
+        beta2_power=0.0,
+        lr=step.rate,
+        beta1=step.beta_1,
+        beta2=step.beta_2,
+        epsilon=step.epsilon,
+        grad=gradient if step.scale is None else gradient * step.scale,
+    )
+
+
+def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    return 2 * tf.add_n([tf.nn.l2_loss(tensor) for tensor in tensors])
 
 
 def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:

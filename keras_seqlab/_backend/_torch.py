@@ -8,9 +8,32 @@ import keras
 import numpy as np
 import torch
 from keras import tree
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from keras_seqlab._backend import _torch_ctc, _torch_lean_scan
 from keras_seqlab._backend._eager import python_scan
+from keras_seqlab._backend._torch_attention import fused_attention, write_slots  # noqa: F401
+from keras_seqlab._backend._torch_dense import (  # noqa: F401
+    affine,
+    at_real_steps,
+    fused_adam,
+    fused_norm,
+    fuses_adam,
+    sum_of_squares,
+)
+from keras_seqlab._backend._torch_replay import is_recording, replayed_loop  # noqa: F401
+from keras_seqlab._backend._torch_shortcuts import (  # noqa: F401
+    call_host,
+    cores,
+    device_type,
+    has_cudnn,
+    in_threads,
+    is_hooked,
+    is_vectorized,
+    shortcut_obstacle,
+    with_higher_derivatives,
+)
 from keras_seqlab._internals import Export, export_on_the_stack
 from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
@@ -126,6 +149,31 @@ def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested,
     return tuple(part[0] for part in final), outputs
 
 
+@holds_a_loop
+def fused_ctc(plain: Callable, logs: Tensor, labels: Tensor, mask: Tensor | None, blank: int) -> Tensor:
+    if _is_transformed(logs) or not logs.numel():
+        return plain(logs, labels, mask, blank)
+    return _torch_ctc.LogLikelihood.apply(plain, logs, labels, mask, blank)
+
+
+@holds_a_loop
+def lean_scan(step: ScanStep, carry: Tensor, sequences: tuple[Tensor, ...]) -> tuple[Tensor, Nested]:
+    if not sequences[0].requires_grad or _is_transformed(sequences[0]):
+        return scan(step, carry, sequences)
+    last, *outputs = _torch_lean_scan.LeanScan.apply(step, carry, *sequences)
+    return last, tuple(outputs)
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """Whether a tracer, `torch.func` or a derivative in forward mode has to see each operation."""
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    return is_traced or torch._C._are_functorch_transforms_active() or unpack_dual(tensor).tangent is not None
+
+
+def shortcut(applies: Tensor, quick: Callable[[], Nested], general: Callable[[], Nested]) -> Nested:
+    return quick() if values(applies) else general()  # `vmap` cannot branch
+
+
 def add_bias(logits: Tensor, bias: Tensor) -> Tensor:
     return logits + bias if torch._C._are_functorch_transforms_active() else logits.add_(bias)
 
@@ -144,15 +192,11 @@ class _Crossentropy(torch.autograd.Function):
     def backward(context: Any, d_losses: Tensor, d_log_chances: Tensor) -> tuple[Tensor, None]:
         log_chances, labels = context.saved_tensors
         chances = log_chances.exp()
-        if d_log_chances is None and not torch.is_grad_enabled() and not _is_vectorized(d_losses):
+        if d_log_chances is None and not torch.is_grad_enabled() and not is_vectorized(d_losses):
             return chances.mul_(d_losses).scatter_add_(-1, labels, -d_losses), None
         reaching = torch.zeros_like(chances) if d_log_chances is None else d_log_chances
         reaching = reaching if d_losses is None else reaching.scatter_add(-1, labels, -d_losses)
         return reaching - chances * reaching.sum(-1, keepdim=True), None
-
-
-def _is_vectorized(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._are_functorch_transforms_active()
 
 
 def crossentropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -178,16 +222,32 @@ def replayable_seed(layer: Any) -> Any:
 def values(tensor: Tensor) -> np.ndarray | None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
         return None
-    if torch._C._are_functorch_transforms_active():
+    if torch._C._are_functorch_transforms_active() or is_recording():
         return None
     return tensor.detach().cpu().numpy()
+
+
+def pays_for_each_call(layer: keras.Layer, inputs: Tensor) -> bool:
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return isinstance(inputs, torch.Tensor) and not (is_traced or is_hooked(layer))
+
+
+def may_bypass(layer: keras.Layer, inputs: Tensor) -> bool:
+    return pays_for_each_call(layer, inputs)
+
+
+def is_same(first: Tensor, second: Tensor) -> bool:
+    # A checkpoint, which works through these hooks, gives each argument back as an object of its own.
+    return first is second and (
+        torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    )
 
 
 def is_plainly_full(mask: Tensor) -> bool:
     traced = (
         torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     )
-    return mask.is_cpu and not traced and bool(mask.all())
+    return mask.is_cpu and not (traced or is_recording()) and bool(mask.all())
 
 
 def is_shape_probe(tensor: Tensor) -> bool:

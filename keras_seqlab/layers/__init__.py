@@ -10,6 +10,7 @@ from keras_seqlab.layers.recurrent.depth_gated import DepthGatedLSTM
 from keras_seqlab.layers.recurrent.grid import GridLSTM
 from keras_seqlab.layers.recurrent.gru import GRU
 from keras_seqlab.layers.recurrent.lstm import LSTM, CoupledLSTM, PeepholeLSTM
+from keras_seqlab.layers.recurrent.paths import paths_taken, use_kernels
 from keras_seqlab.layers.recurrent.simple import SimpleRNN
 from keras_seqlab.layers.recurrent.state import reset_states
 from keras_seqlab.layers.standardize import Standardize
@@ -44,5 +45,7 @@ __all__ = [
     "TransformerDecoder",
     "TransformerEncoder",
     "WeightNoise",
+    "paths_taken",
     "reset_states",
+    "use_kernels",
 ]

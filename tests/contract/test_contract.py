@@ -129,16 +129,37 @@ def fit_runs():
 
 @pytest.mark.parametrize(("names", "jit_compile", "generate_code"), list(fit_runs()))
 def test_outputs_and_gradients_under_fit(names, jit_compile, generate_code, subtests):
+    assert check_a_step_of_fit(names, jit_compile, generate_code, subtests).jit_compile == jit_compile
+
+
+def check_a_step_of_fit(names, jit_compile, generate_code, subtests):
     model, probes = probed(names)
     before = [[array(weight) for weight in probe.trainable_weights] for probe in probes]
     model.compile(keras.optimizers.SGD(1.0), Total(), jit_compile=jit_compile)
-    assert model.jit_compile == jit_compile
     with compiling(generate_code):
         model.fit([PADDED, MASK], np.zeros(len(X)), shuffle=False, verbose=0)
     for probe, olds in zip(probes, before, strict=True):
         with subtests.test(probe.name):
             steps = [old - array(new) for old, new in zip(olds, probe.trainable_weights, strict=True)]
             assert_close(steps, expected_probe(probe.name))
+    return model
+
+
+@pytest.mark.usefixtures("with_kernels")
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(
+            ["brnn", "coupled_peephole_last_learned_start", "simple", "gru", "weight_noise"], id="layers"
+        ),
+        pytest.param(
+            ["lstm_backwards_without_bias", "forget_peephole"], id="options", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_kernels_under_fit(names, subtests):
+    model = check_a_step_of_fit(names, "auto", False, subtests)
+    assert set(ksl.layers.paths_taken(model).values()) == {"CPU kernel"}
 
 
 def differentiated(names, training):

@@ -1,4 +1,4 @@
-"""The fast paths against the plain loop, which is the definition."""
+"""The faster loops, which run where no kernel does, against the plain loop, which is the definition."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from keras_seqlab import layers
 from keras_seqlab.layers.recurrent import _chunks, _loops
 from tests.helpers import BACKEND, MASK, assert_close, derivative, gradients, normal, randomize, with_filler
 
-pytestmark = pytest.mark.contract
+pytestmark = [pytest.mark.contract, pytest.mark.usefixtures("without_kernels")]
 
 CELLS = {
     "lstm": lambda: layers.LSTM(3, return_sequences=True, return_state=True),

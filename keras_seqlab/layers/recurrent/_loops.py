@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Protocol
 
-from keras import tree
+from keras import ops, tree
 
 from keras_seqlab import _backend, _internals, _masks
 from keras_seqlab._types import Nested, Tensor
@@ -19,6 +19,7 @@ class Equations(Protocol):
     """What a loop needs of a recurrent layer."""
 
     go_backwards: bool
+    return_sequences: bool
     compute_dtype: str
     _state_specs: list[StateSpec]
 
@@ -26,6 +27,7 @@ class Equations(Protocol):
     def output_dim(self) -> int: ...
     def project(self, inputs: Tensor, cell: Cell) -> Nested: ...
     def step(self, projected: Nested, state: State, cell: Cell) -> tuple[Tensor, State]: ...
+    def _loop(self, run: "Run") -> tuple[State, Tensor]: ...
 
 
 @dataclasses.dataclass
@@ -37,6 +39,45 @@ class Run:
     state: State
     cell: Cell
     nudges: dict[str, Tensor] | None = None  # the cell's nudges for every step
+
+
+@dataclasses.dataclass
+class Batch:
+    """The same as it reaches a layer: the batch is the first axis, and padding may hold anything."""
+
+    sequences: Tensor
+    mask: Tensor | None
+    state: State
+    cell: Cell
+    input_scale: Tensor | None  # of dropout: (batch, features)
+
+    def tensors(self) -> list[Tensor]:
+        given = (self.sequences, self.mask, self.input_scale, self.cell._dropout_scale)
+        return [x for x in (*given, *self.state, *self.cell.weights.values()) if x is not None]
+
+    def dropped(self) -> Tensor:
+        """The sequences after dropout, with zeros at padding."""
+        sequences = _masks.zero_padding(self.sequences, self.mask)
+        return sequences if self.input_scale is None else sequences * self.input_scale[:, None]
+
+    def time_major(self) -> Run:
+        mask = None if self.mask is None else ops.transpose(self.mask)
+        return Run(ops.transpose(self.dropped(), (1, 0, 2)), mask, self.state, self.cell)
+
+
+def run(layer: Equations, batch: Batch) -> tuple[State, Tensor]:
+    """The final state from the layer's own loop, and every step's output or the last real one."""
+    run = batch.time_major()
+    plainly = _backend.needs_one_loop([run.inputs, *run.cell.weights.values()])
+    state, outputs = plain(layer, run) if plainly else layer._loop(run)
+    outputs = batch_major(ops.cast(outputs, layer.compute_dtype), run.mask)
+    if layer.return_sequences:
+        return state, outputs
+    return state, (_masks.first_real if layer.go_backwards else _masks.last_real)(outputs, batch.mask)
+
+
+def batch_major(values: Tensor, time_major_mask: Tensor | None) -> Tensor:
+    return ops.swapaxes(_masks.zero_padding(values, time_major_mask), 0, 1)
 
 
 def plain(layer: Equations, run: Run, traced: bool = False) -> tuple[State, Nested]:

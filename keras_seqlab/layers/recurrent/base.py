@@ -11,8 +11,8 @@ from keras_seqlab import _backend, _checks, _export, _limits, _masks
 from keras_seqlab._config import clone, config_of
 from keras_seqlab._types import Config, Nested, Shape, Tensor
 from keras_seqlab.layers import _remat, _settings
-from keras_seqlab.layers.recurrent import _loops
-from keras_seqlab.layers.recurrent._loops import Run, State
+from keras_seqlab.layers.recurrent import _cudnn, _loops, paths
+from keras_seqlab.layers.recurrent._loops import Batch, Run, State
 from keras_seqlab.layers.recurrent.cell import Cell, check_weight_names
 from keras_seqlab.layers.recurrent.state import Memory, StateSpec, check_state
 
@@ -55,7 +55,8 @@ class Recurrent(keras.Layer):
         stateful: Start each row from the state in which the same row ended the call before.
         learn_initial_state: Start from trained weights, `initial_<state>`, rather than zeros.
         zero_output_for_mask: If False, a masked step repeats the output before it, as in the stock layers.
-        unroll, use_cudnn, implementation: They choose the stock layers' kernels, and have no effect here.
+        use_cudnn: False keeps the layer off cuDNN. Otherwise it is used on a GPU wherever it can be.
+        unroll, implementation: They choose among the stock layers' loops, and have no effect here.
 
     Call arguments:
         sequences: (batch, time, features).
@@ -80,6 +81,7 @@ class Recurrent(keras.Layer):
     """
 
     rematerialized_call = _remat.rematerialized_call
+    _path_taken = "not called yet"
 
     def __init__(
         self,
@@ -239,6 +241,7 @@ class Recurrent(keras.Layer):
             _backend.track(self, f"weight_{weight.name}", weight)
         if self.stateful:
             self._memory = Memory(self, self._state_specs, sequences_shape[0])
+        self._stock_call = _cudnn.stock_call(self, paths.kernel_of(self), self._input_dim)
         _settings.restore(self)
 
     @_backend.holds_a_loop
@@ -253,21 +256,12 @@ class Recurrent(keras.Layer):
     ) -> Tensor | tuple[Tensor, ...]:
         _export.check(self)
         mask = _masks.resolve(sequences, mask, sequences_mask)
-        run = self._prepare(sequences, initial_state, mask, training)
-        plainly = _backend.needs_one_loop([run.inputs, *run.cell.weights.values()])
-        state, outputs = _loops.plain(self, run) if plainly else self._loop(run)
-        if self._memory is not None:
-            self._memory.write(state)
-        outputs = self._batch_major(ops.cast(outputs, self.compute_dtype), run.mask)
-        if self.return_sequences and mask is not None and not self.zero_output_for_mask:
-            outputs = _masks.repeat_last_real(outputs, mask, reverse=self.go_backwards)
-        if not self.return_sequences:
-            outputs = (_masks.first_real if self.go_backwards else _masks.last_real)(outputs, mask)
-        elif self.go_backwards:
-            outputs = _masks.attach(
-                ops.flip(outputs, axis=1), None if mask is None else ops.flip(mask, axis=1)
-            )
-        else:
+        (state,), (outputs,) = paths.run([self], [self._prepare(sequences, initial_state, mask, training)])
+        if self.return_sequences:
+            if mask is not None and not self.zero_output_for_mask:
+                outputs = _masks.repeat_last_real(outputs, mask, reverse=self.go_backwards)
+            if self.go_backwards:
+                outputs, mask = ops.flip(outputs, axis=1), None if mask is None else ops.flip(mask, axis=1)
             outputs = _masks.attach(outputs, mask)  # Keras overlooks a mask that is passed by position
         return (outputs, *self._as_returned(state)) if self.return_state else outputs
 
@@ -287,9 +281,10 @@ class Recurrent(keras.Layer):
         sequences = ops.cast(sequences, self.compute_dtype)
         if not self.built:
             self.build(tuple(sequences.shape))
-        run = self._prepare(sequences, initial_state, _masks.resolve(sequences, mask), training=False)
+        mask = _masks.resolve(sequences, mask)
+        run = self._prepare(sequences, initial_state, mask, training=False).time_major()
         _, trace = _loops.plain(self, run, traced=True)
-        return {name: self._batch_major(values, run.mask) for name, values in trace.items()}
+        return {name: _loops.batch_major(values, run.mask) for name, values in trace.items()}
 
     @property
     def state_size(self) -> list[Shape]:
@@ -340,7 +335,7 @@ class Recurrent(keras.Layer):
 
     def _prepare(
         self, sequences: Tensor, initial_state: Sequence[Tensor] | None, mask: Tensor | None, training: bool
-    ) -> Run:
+    ) -> Batch:
         _checks.sequence_shape(self, sequences.shape, self._input_dim)
         if self._memory is not None:
             sequences = self._memory.check_batch(sequences)
@@ -348,14 +343,11 @@ class Recurrent(keras.Layer):
         state = self._start(sequences, initial_state, weights)
         if self._memory is not None and initial_state is None:
             state = self._memory.read(state)
-        inputs = ops.transpose(_masks.zero_padding(ops.cast(sequences, self.compute_dtype), mask), (1, 0, 2))
-        if training and self.dropout:
-            inputs = inputs * self._dropout_scale(inputs[0], self.dropout)
+        sequences = ops.cast(sequences, self.compute_dtype)
+        inward = self._dropout_scale(sequences[:, 0], self.dropout) if training and self.dropout else None
         dropping = training and self.recurrent_dropout
-        scale = self._dropout_scale(state[0], self.recurrent_dropout) if dropping else None
-        return Run(
-            inputs, None if mask is None else ops.transpose(mask), state, Cell(weights, bool(training), scale)
-        )
+        recurrent = self._dropout_scale(state[0], self.recurrent_dropout) if dropping else None
+        return Batch(sequences, mask, state, Cell(weights, bool(training), recurrent), inward)
 
     def _start(self, sequences: Tensor, given: Sequence[Tensor] | None, weights: dict[str, Tensor]) -> State:
         batch_size = ops.shape(sequences)[0]
@@ -388,9 +380,12 @@ class Recurrent(keras.Layer):
         can_chunk = run.cell.training and type(self).project is Recurrent.project
         return (_loops.in_chunks if can_chunk else _loops.plain)(self, run)
 
-    @staticmethod
-    def _batch_major(values: Tensor, time_major_mask: Tensor | None) -> Tensor:
-        return ops.swapaxes(_masks.zero_padding(values, time_major_mask), 0, 1)
+    def _kernel_name(self) -> str | None:
+        """The name that the compiled kernels have for this class's equations, with the layer's options."""
+        return None
+
+    def _has_the_usual_activations(self) -> bool:
+        return (self.activation, self.recurrent_activation) == (activations.tanh, activations.sigmoid)
 
     # Shapes and masks for Keras
 

@@ -6,10 +6,12 @@ from typing import Any, Self
 import keras
 from keras import ops, tree
 
-from keras_seqlab import _checks, _masks
+from keras_seqlab import _backend, _checks, _export, _internals, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
 from keras_seqlab.layers import _remat, _settings
+from keras_seqlab.layers.recurrent import paths
+from keras_seqlab.layers.recurrent.base import Recurrent
 
 _MERGES: dict[str | None, Callable[[Tensor, Tensor], tuple[Tensor, ...]]] = {
     "concat": lambda forward, backward: (ops.concatenate([forward, backward], axis=-1),),
@@ -119,19 +121,53 @@ class BRNN(keras.Layer):
         sequences_mask: Tensor | None = None,
     ) -> Nested:
         mask = _masks.resolve(sequences, mask, sequences_mask)
+        run = self._as_one if self._may_run_as_one(sequences) else self._in_turn
+        outputs, states = run(sequences, self._split(initial_state), mask, training)
+        if self.return_sequences:
+            outputs = [_masks.attach(output, mask) for output in outputs]
+        return _unwrap(*outputs, *states)
+
+    def _in_turn(self, sequences: Tensor, starts: Nested, mask: Tensor | None, training: bool) -> Nested:
         sequences = _masks.zero_padding(sequences, mask)
         forward, backward = (
             tree.flatten(direction(sequences, initial_state=state, mask=mask, training=training))
-            for direction, state in zip(self._directions, self._split(initial_state), strict=True)
+            for direction, state in zip(self._directions, starts, strict=True)
         )
         if self.return_sequences:
             backward[0] = ops.flip(backward[0], axis=1)
         elif mask is not None:
             mask = ops.any(mask, axis=1)
         outputs = [_masks.zero_padding(output, mask) for output in self._merge(forward[0], backward[0])]
-        if self.return_sequences:
-            outputs = [_masks.attach(output, mask) for output in outputs]
-        return _unwrap(*outputs, *forward[1:], *backward[1:])
+        return outputs, [*forward[1:], *backward[1:]]
+
+    @_backend.holds_a_loop
+    def _as_one(self, sequences: Tensor, starts: Nested, mask: Tensor | None, training: bool) -> Nested:
+        """The same from one call of a kernel, which gives each direction a core and joins their outputs."""
+        batches = []
+        for direction, start in zip(self._directions, starts, strict=True):
+            _export.check(direction)
+            start = start and [ops.convert_to_tensor(part) for part in start]
+            batches.append(direction._prepare(sequences, start, mask, training))
+        states, outputs = paths.run(self._directions, batches)
+        if len(outputs) == 2 or self.merge_mode != "concat":
+            outputs = self._merge(*(outputs if len(outputs) == 2 else ops.split(outputs[0], 2, axis=-1)))
+        pairs = zip(self._directions, states, strict=True) if self.return_state else ()
+        return outputs, [part for direction, state in pairs for part in direction._as_returned(state)]
+
+    def _may_run_as_one(self, sequences: Tensor) -> bool:
+        """Whether one kernel fits both directions, and nothing is lost if they are not called as layers."""
+        forward, backward = self._directions
+        is_plain = all(
+            type(direction).__module__.startswith(__package__)
+            and isinstance(direction, Recurrent)
+            and not vars(direction).keys() & {"call", "_loop"}
+            and direction.return_sequences == self.return_sequences
+            and _internals.needs_no_wrapping(direction, self, sequences)
+            and not _backend.is_hooked(direction)
+            for direction in self._directions
+        )
+        kernel = is_plain and paths.kernel_of(forward)
+        return bool(kernel) and (kernel, forward.units) == (paths.kernel_of(backward), backward.units)
 
     def trace(
         self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, mask: Tensor | None = None

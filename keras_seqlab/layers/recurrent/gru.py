@@ -98,5 +98,9 @@ class GRU(Recurrent):
         h = z * old_h + (1 - z) * g
         return h, (h,)
 
+    def _kernel_name(self) -> str | None:
+        name = "gru_reset_after" if self.reset_after else "gru_reset_before"
+        return name if self._has_the_usual_activations() else None
+
     def get_config(self) -> Config:
         return {**super().get_config(), "reset_after": self.reset_after}

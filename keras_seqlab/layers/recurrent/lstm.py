@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import keras
-from keras import activations, constraints, initializers, ops, regularizers
+from keras import constraints, initializers, ops, regularizers
 
 from keras_seqlab import _backend, _checks
 from keras_seqlab._config import config_of, register
@@ -227,7 +227,7 @@ class LSTM(Recurrent):
     # Fast paths
 
     def _loop(self, run: Run) -> tuple[State, Tensor]:
-        if not self._has_the_usual_equations():
+        if (type(self).step, type(self).project) != (LSTM.step, LSTM.project) or not self._kernel_name():
             return _loops.plain(self, run)
         if not self._peephole_gates and run.mask is None and run.cell._dropout_scale is None:
             fused = self._fused_loop(run)
@@ -239,20 +239,25 @@ class LSTM(Recurrent):
         lstm = _lstm_training.Lstm(partial(_loops.plain, self, traced=True), self._BLOCKS, self.go_backwards)
         return _lstm_training.train(lstm, run)
 
-    def _has_the_usual_equations(self) -> bool:
-        return (
-            (type(self).step, type(self).project) == (LSTM.step, LSTM.project)
-            and (self.activation, self.recurrent_activation) == (activations.tanh, activations.sigmoid)
+    def _kernel_name(self) -> str | None:
+        is_usual = (
+            self._has_the_usual_activations()
             and (self.peephole_mode == "diagonal" or not self._peephole_gates)
             and not (self.layer_norm or self.projection_dim or self.cell_clip)
             and not (self.cell_zoneout or self.hidden_zoneout)
         )
+        return ("lstm" if "input" in self._BLOCKS else "coupled_lstm") if is_usual else None
+
+    def _with_input_gate(self, weight: Tensor) -> Tensor:
+        """A weight as an LSTM with all four blocks would have it, since 1 - σ(a) = σ(-a)."""
+        return (
+            weight if "input" in self._BLOCKS else ops.concatenate([-weight[..., : self.units], weight], -1)
+        )
 
     def _fused_loop(self, run: Run) -> tuple[State, Tensor] | None:
         kernel, recurrent_kernel = run.cell.kernel, run.cell.recurrent_kernel
-        weights = [kernel, recurrent_kernel, run.cell.bias if self.use_bias else ops.zeros_like(kernel[0])]
-        if "input" not in self._BLOCKS:  # 1 - σ(a) = σ(-a)
-            weights = [ops.concatenate([-weight[..., : self.units], weight], axis=-1) for weight in weights]
+        bias = run.cell.bias if self.use_bias else ops.zeros_like(kernel[0])
+        weights = map(self._with_input_gate, (kernel, recurrent_kernel, bias))
         if not self.go_backwards:
             return _backend.fused_lstm(run.inputs, run.state, *weights)
         fused = _backend.fused_lstm(ops.flip(run.inputs, axis=0), run.state, *weights)

@@ -60,3 +60,6 @@ class SimpleRNN(Recurrent):
     def step(self, projected: Tensor, state: State, cell: Cell) -> tuple[Tensor, State]:
         h = cell.gate("candidate", projected + cell.drop(state[0]) @ cell.recurrent_kernel, self.activation)
         return h, (h,)
+
+    def _kernel_name(self) -> str | None:
+        return "simple" if self._has_the_usual_activations() else None

@@ -13,7 +13,7 @@ from keras_seqlab._types import Shape, Tensor
 from keras_seqlab.layers import _precision
 
 # Whether a stateful layer has a state. Only the `Resume` checkpoints of 0.1.0 hold 0, for "ignore it".
-_CARRYING, _RESET = 1, -1
+_CARRYING, _RESET = 1.0, -1.0
 
 
 class StateSpec(NamedTuple):
@@ -59,7 +59,10 @@ class Memory:
             for spec in specs
         ]
         # A flag, rather than a copy of the start, lets gradients reach a learned initial state.
-        self.in_use = keras.Variable(_RESET, dtype="int32", trainable=False, name="carrying")
+        # TensorFlow would keep an int32 on the host, where a step that is compiled for a GPU cannot reach it.
+        self.in_use = keras.Variable(
+            _RESET, dtype="float32", trainable=False, autocast=False, name="carrying"
+        )
         for variable in (*self.parts, self.in_use):
             _backend.track(layer, variable.name, variable)
 

@@ -1,0 +1,25 @@
+"""Threads for one call of a host routine, where the framework has none to lend."""
+
+import os
+import threading
+from collections.abc import Callable
+
+
+def cores() -> int:
+    """The number of cores that the process may use, or `OMP_NUM_THREADS` if that is fewer."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(allowed, int(limit) or allowed) if limit.isdecimal() else allowed
+
+
+def in_threads(count: int, work: Callable[[], None]) -> None:
+    """Calls `work`, which raises nothing, on about that many threads at once. The caller's is one of them."""
+    # A pool would not survive a fork, and would refuse work once the main thread has ended.
+    threads = [threading.Thread(target=work) for _ in range(1, count)]
+    for thread in threads:
+        thread.start()
+    try:
+        work()
+    finally:
+        for thread in threads:  # they write into the caller's arrays, which an interrupt would free
+            thread.join()
