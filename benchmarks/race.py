@@ -35,7 +35,12 @@ class Race:
     flops: float  # in the matrix products that the first of ours needs for a step
 
 
-def keras_contender(make: Callable[[], keras.Model], *batch: Any, **compiling: Any) -> Contender:
+def keras_contender(
+    make: Callable[[], keras.Model],
+    *batch: Any,
+    jit_settings: tuple[bool, ...] = JIT_SETTINGS,
+    **compiling: Any,
+) -> Contender:
     """Trains on `batch` with a copy of `compiling["optimizer"]`, or predicts if there are no targets."""
 
     def step(jit: bool) -> Step:
@@ -44,7 +49,7 @@ def keras_contender(make: Callable[[], keras.Model], *batch: Any, **compiling: A
         model.compile(**compiling | {"optimizer": optimizer}, jit_compile=jit)
         return functools.partial(model.train_on_batch if batch[1:] else model.predict_on_batch, *batch)
 
-    return Contender({jit: step(jit) for jit in JIT_SETTINGS})
+    return Contender({jit: step(jit) for jit in jit_settings})
 
 
 def torch_contender(

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import keras
 import numpy as np
-import torch
 from keras import ops
-from torch.nn.utils import rnn
 
 import keras_seqlab as ksl
-from benchmarks.race import DEVICE, Contender, Race, keras_contender, torch_contender
+from benchmarks import torch_lstm
+from benchmarks.race import JIT_SETTINGS, Contender, Race, keras_contender
+from benchmarks.timing import Apart
 from keras_seqlab._types import Nested, Shape, Tensor
 
 
@@ -20,7 +20,7 @@ class Rows:
         batch, steps, self.inputs, self.units = shape
         rng = np.random.default_rng(0)
         self.masked, self.directions, self.training = masked, directions, training
-        self.lengths = rng.permutation(np.linspace(steps // 2 if masked else steps, steps, batch).astype(int))
+        self.lengths = rng.permutation(np.linspace(steps, steps // 2 if masked else steps, batch).astype(int))
         real = np.arange(steps) < self.lengths[:, None]
         self.x = (rng.normal(size=(batch, steps, self.inputs)) * real[..., None]).astype("float32")
         self.y = rng.normal(size=(batch, steps, directions * self.units)).astype("float32")
@@ -30,7 +30,9 @@ class Rows:
         depth = 2 * self.inputs + 3 * self.units if self.training else self.inputs + self.units
         return 2 * self.directions * self.lengths.sum() * depth * blocks * self.units
 
-    def keras(self, make_layer: Callable[[], keras.Layer]) -> Contender:
+    def keras(self, make_layer: Callable[[], keras.Layer], *, tuned: bool = True) -> Contender:
+        """Unless it is `tuned`, the model runs on Keras's default for `jit_compile` alone."""
+
         def make() -> keras.Model:
             layer = make_layer()
             layer.supports_masking = True  # Keras 3.16's own layers would drop the mask
@@ -38,54 +40,47 @@ class Rows:
             return keras.Sequential([keras.Input(self.x.shape[1:]), *masking, layer])
 
         batch = (self.x, self.y) if self.training else (self.x,)
-        return keras_contender(make, *batch, optimizer=keras.optimizers.Adam(), loss="mse")
+        settings = JIT_SETTINGS if tuned else JIT_SETTINGS[:1]
+        compiling = {"optimizer": keras.optimizers.Adam(), "loss": "mse"}
+        return keras_contender(make, *batch, jit_settings=settings, **compiling)
 
     def torch_lstm(self) -> Contender:
-        lstm = torch.nn.LSTM(
-            self.inputs, self.units, batch_first=True, bidirectional=self.directions == 2, device=DEVICE
-        )
-
-        def compute() -> torch.Tensor:
-            x = torch.as_tensor(self.x, device=DEVICE)
-            if self.masked:
-                packed = rnn.pack_padded_sequence(x, self.lengths, batch_first=True, enforce_sorted=False)
-                outputs = rnn.pad_packed_sequence(lstm(packed)[0], batch_first=True)[0]
-            else:
-                outputs = lstm(x)[0]
-            if not self.training:
-                return outputs
-            return torch.nn.functional.mse_loss(outputs, torch.as_tensor(self.y, device=DEVICE))
-
-        return torch_contender(compute, torch.optim.Adam(lstm.parameters()) if self.training else None)
+        y, dtype = self.y if self.training else None, keras.config.dtype_policy().compute_dtype
+        return Contender({False: Apart(torch_lstm.step, self.x, y, self.units, self.directions, dtype)})
 
 
-def masked_brnn(*shape: int, training: bool = True) -> Race:
-    rows, units = Rows(shape, masked=True, directions=2, training=training), shape[-1]
-    ours = rows.keras(lambda: ksl.layers.BRNN(ksl.layers.PeepholeLSTM(units, return_sequences=True)))
-    stock = rows.keras(lambda: keras.layers.Bidirectional(keras.layers.LSTM(units, return_sequences=True)))
+def both_ways(rows: Rows, cell: type, stock_cell: type, blocks: int) -> Race:
+    ours = rows.keras(lambda: ksl.layers.BRNN(cell(rows.units, return_sequences=True)), tuned=False)
+    stock = rows.keras(lambda: keras.layers.Bidirectional(stock_cell(rows.units, return_sequences=True)))
     return Race(
-        {f"masked `BRNN(PeepholeLSTM)`{'' if training else ', inference'}": ours},
-        {"`Bidirectional(LSTM)`": stock, "packed `torch.nn.LSTM`": rows.torch_lstm()},
-        rows.flops(blocks=4),
+        {f"masked `BRNN({cell.__name__})`{'' if rows.training else ', inference'}": ours},
+        {f"`Bidirectional({stock_cell.__name__})`": stock},
+        rows.flops(blocks),
     )
 
 
-def masked_brnn_inference(*shape: int) -> Race:
-    return masked_brnn(*shape, training=False)
-
-
-def long_brnn(*shape: int) -> Race:
-    """Without the packed `torch.nn.LSTM`, which takes half a minute over 2,000 steps on a CPU."""
-    race = masked_brnn(*shape)
-    del race.peers["packed `torch.nn.LSTM`"]
-    race.ours = {f"{name}, long rows": side for name, side in race.ours.items()}
+def masked_blstm(*shape: int) -> Race:
+    rows = Rows(shape, masked=True, directions=2)
+    race = both_ways(rows, ksl.layers.PeepholeLSTM, keras.layers.LSTM, blocks=4)
+    race.peers["`torch.nn.LSTM`, padded"] = rows.torch_lstm()
     return race
+
+
+def masked_blstm_inference(*shape: int) -> Race:
+    rows = Rows(shape, masked=True, directions=2, training=False)
+    return both_ways(rows, ksl.layers.PeepholeLSTM, keras.layers.LSTM, blocks=4)
+
+
+def masked_bgru(*shape: int) -> Race:
+    return both_ways(Rows(shape, masked=True, directions=2), ksl.layers.GRU, keras.layers.GRU, blocks=3)
 
 
 def unmasked_lstm(*shape: int) -> Race:
     rows, units = Rows(shape, masked=False), shape[-1]
     ours = {
-        f"unmasked `{cell.__name__}`": rows.keras(lambda cell=cell: cell(units, return_sequences=True))
+        f"unmasked `{cell.__name__}`": rows.keras(
+            lambda cell=cell: cell(units, return_sequences=True), tuned=False
+        )
         for cell in (ksl.layers.LSTM, ksl.layers.CoupledLSTM)
     }
     return Race(ours, {"`torch.nn.LSTM`": rows.torch_lstm()}, rows.flops(blocks=4))

@@ -14,17 +14,24 @@ from benchmarks.timing import Timing, interleave, peak_megabytes
 
 RECURRENT = [(16, 400, 40, 64), (32, 200, 64, 128), (32, 50, 128, 128), (64, 100, 256, 256)]
 BERT = [(16, 128, 4, 256)]
+ATTENTION = [(1, 2048, 4, 256)]
 DECODING = [(1, 64, 3, 256)]
 RACES = {
-    "brnn": ("recurrent.masked_brnn", RECURRENT),
+    "brnn": ("recurrent.masked_blstm", RECURRENT),
+    "gru": ("recurrent.masked_bgru", RECURRENT),
     "lstm": ("recurrent.unmasked_lstm", RECURRENT),
     "own-cell": ("recurrent.own_cell", RECURRENT),
-    "brnn-inference": ("recurrent.masked_brnn_inference", RECURRENT),
-    "growth": ("recurrent.long_brnn", [(16, 200, 40, 64), (16, 2000, 40, 64)]),
+    "brnn-inference": ("recurrent.masked_blstm_inference", [(32, *shape[1:]) for shape in RECURRENT]),
+    "brnn-one-row": ("recurrent.masked_blstm_inference", [(1, *shape[1:]) for shape in RECURRENT]),
+    "growth": ("recurrent.masked_blstm", [(16, 200, 40, 64), (16, 2000, 40, 64)]),
     "bert": ("bert.pretraining", BERT),
     "bert-inference": ("bert.inference", BERT),
     "packing": ("bert.packing", BERT),
     "pipeline": ("bert.pipeline", BERT),
+    "attention": ("attention.whole", [*ATTENTION, (1, 5120, 4, 256)]),
+    "attention-padded": ("attention.padded", ATTENTION),
+    "attention-causal": ("attention.causal", ATTENTION),
+    "generate": ("decoding.against_jax", DECODING),
     "cache": ("decoding.cache", DECODING),
     "one-pass": ("decoding.one_pass", DECODING),
 }
@@ -49,7 +56,8 @@ class Result(NamedTuple):
     work: float
 
     def describe(self) -> tuple[str, str, str]:
-        step = f"{1000 * self.timing.median:.0f} ±{self.timing.spread:.0%}{' jit' if self.jit else ''}"
+        time = f"{1000 * self.timing.median:.{1 if self.timing.median < 0.1 else 0}f}"
+        step = f"{time} ±{self.timing.spread:.0%}{' jit' if self.jit else ''}"
         return step, f"{self.timing.first:.1f}", f"{self.megabytes:.0f}"
 
 

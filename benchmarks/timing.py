@@ -2,17 +2,23 @@
 
 import ctypes
 import dataclasses
+import functools
 import gc
+import multiprocessing
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Step = Callable[[], object]
 Name = TypeVar("Name")
+
+PAUSE = 0.05  # seconds before a turn, for the last contender's threads to stop spinning
+TURN = 0.1  # seconds for which a short step is repeated
 
 
 @dataclasses.dataclass
@@ -33,24 +39,56 @@ class Timing:
         return (high - low) / 2 / self.median
 
 
-def seconds(step: Step) -> float:
+class Apart:
+    """The step `make(*arguments)`, which is made, run and measured in another process."""
+
+    _steps: dict[int, Step] = {}  # noqa: RUF012  that process's own
+
+    def __init__(self, make: Callable[..., Step], *arguments: Any) -> None:
+        self._process().submit(self._keep, id(self), make, arguments).result()
+
+    def __call__(self, measure: Callable[..., float] | None = None, *arguments: Any) -> float:
+        return self._process().submit(self._measure, id(self), measure or seconds, arguments).result()
+
+    @staticmethod
+    @functools.cache
+    def _process() -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    @classmethod
+    def _keep(cls, key: int, make: Callable[..., Step], arguments: tuple) -> None:
+        cls._steps[key] = make(*arguments)
+
+    @classmethod
+    def _measure(cls, key: int, measure: Callable[..., float], arguments: tuple) -> float:
+        return measure(cls._steps[key], *arguments)
+
+
+def seconds(step: Step, calls: int = 1) -> float:
+    """The mean time of a call."""
+    if isinstance(step, Apart):
+        return step(seconds, calls)
     start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+    for _ in range(calls):
+        step()
+    return (time.perf_counter() - start) / calls
 
 
 def interleave(steps: dict[Name, Step], rounds: int) -> dict[Name, Timing]:
     timings = {name: Timing(seconds(step)) for name, step in steps.items()}
-    for step in steps.values():
-        step()  # the second call may still allocate or retrace
+    # The second call may still allocate or retrace, so it only tells how many calls make a turn.
+    calls = {name: max(1, round(TURN / seconds(step))) for name, step in steps.items()}
     for _ in range(rounds):
         for name, step in steps.items():
-            timings[name].later.append(seconds(step))
+            time.sleep(PAUSE)
+            timings[name].later.append(seconds(step, calls[name]))
     return timings
 
 
 def peak_megabytes(step: Step) -> float:
     """How far one call raises the process's resident memory. NaN where the system is not Linux."""
+    if isinstance(step, Apart):
+        return step(peak_megabytes)
     if sys.platform != "linux":
         return float("nan")
 
