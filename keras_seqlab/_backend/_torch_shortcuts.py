@@ -116,8 +116,10 @@ class _Switch(torch.autograd.Function):
         sources = {name: x for name, x in inputs.items() if x.requires_grad}
         given = {name: gradient for name, gradient in given.items() if outputs[name].requires_grad}
         targets, options = [outputs[name] for name in given], {"create_graph": nested, "allow_unused": True}
-        found = torch.autograd.grad(targets, sources, list(given.values()), **options) if given else {}
-        return (None, *[None] * len(gradients), *map(found.get, names))
+        slopes = (
+            torch.autograd.grad(targets, [*sources.values()], [*given.values()], **options) if given else ()
+        )
+        return (None, *[None] * len(gradients), *map(dict(zip(sources, slopes, strict=False)).get, names))
 
 
 def is_vectorized(gradient: Tensor) -> bool:
