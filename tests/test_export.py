@@ -237,6 +237,22 @@ def test_a_masked_brnn_in_onnx_keeps_its_order_and_keeps_filler_out(tmp_path):
         assert_close(run(batch), model(batch))
 
 
+@only_on("tensorflow")
+def test_a_compact_crf_in_onnx_decodes_without_a_mask(tmp_path):
+    inputs = {"token_ids": open_input("token_ids")}
+    scores = keras.layers.Embedding(9, 3, mask_zero=True)(inputs["token_ids"])
+    layer = layers.CRF(3, allowed_transitions=crf().allowed_transitions, compact=True)
+    model = keras.Model(inputs, {"potentials": layer(scores)})
+    randomize(model)
+    to_onnx(model, tmp_path)
+    run = serve.load(tmp_path / "model.onnx")
+    for mask in MASKS:
+        batch = {"token_ids": inputs_for(mask)["token_ids"]}
+        found, wanted = run(batch)["potentials"], model(batch)["potentials"]
+        assert_close(found, wanted)
+        assert_close(ksl.decoding.tag_probabilities(found).sum(axis=-1), mask)
+
+
 @only_on("tensorflow", "jax")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["crf_tagger", "classifier"])

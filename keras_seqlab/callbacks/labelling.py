@@ -86,13 +86,13 @@ class LabellingMetrics(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is None:
             return
-        outputs, masks = self._data._predict(self.model)
         if (ctc := self._ctc) is not None:
+            outputs, _ = self._data._predict(self.model)
             references, predictions = self._transcripts(outputs, ctc)
             impossible = impossible_rows(references, outputs, blank_index=ctc.blank_index)
             logs[f"{self._prefix}impossible_rows"] = len(impossible)
         else:
-            references, predictions = self._tags(outputs, masks)
+            references, predictions = self._tags()
         self._check_references(references)
         named = self._data._named(row.astype(int) for row in references), self._data._named(predictions)
         for name, metric in self._metrics.items():
@@ -136,11 +136,10 @@ class LabellingMetrics(keras.callbacks.Callback):
                     "that step out by a mask, a sample weight of 0 or the loss's `ignore_class`."
                 )
 
-    def _tags(self, outputs: list, masks: list) -> tuple[list, Sequence]:
+    def _tags(self) -> tuple[list, Sequence]:
         """The true and the predicted tags, at the steps that count."""
+        predictions, masks = self._data._predict(self.model, self._decode or _best_tags)
         references = list(map(_at_real_steps, self._targets, masks))
-        default: Decoder = decoding.viterbi if outputs[0].ndim == 3 else decoding.argmax
-        predictions = (self._decode or default)(outputs)
         objects = [loss for loss in keras.tree.flatten(self.model.loss) if isinstance(loss, keras.Loss)]
         ignored = {loss.get_config().get("ignore_class") for loss in objects} - {None}
         weights = self._data._sequences("sample_weight")
@@ -150,6 +149,10 @@ class LabellingMetrics(keras.callbacks.Callback):
         if weights is not None:
             counted = list(map(np.logical_and, counted, map(_at_real_steps, weights, masks)))
         return list(map(np.compress, counted, references)), list(map(np.compress, counted, predictions))
+
+
+def _best_tags(outputs: list) -> Sequence:
+    return decoding.viterbi(outputs) if outputs[0].ndim == 3 else decoding.argmax(outputs)
 
 
 def _at_real_steps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -5,12 +5,13 @@ A list of unpadded rows, as `BucketedDataset.predict` returns, or a ragged tenso
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_seqlab import _tags
+from keras_seqlab.decoding import _potentials
 from keras_seqlab.decoding._rows import Rows
 
 
@@ -29,8 +30,10 @@ def viterbi(potentials: Any, mask: Any = None, *, return_log_probabilities: bool
     """The most probable tags of each row: `argmax over y of Σ_t potentials[t, y[t - 1], y[t]]`.
 
     Args:
-        potentials: (batch, time, tags, tags), from `ksl.layers.CRF`, or a list of unpadded rows.
-        mask: (batch, time), true at real steps. By default, the mask that comes with a tensor.
+        potentials: (batch, time, tags, tags) or the compact form, from `ksl.layers.CRF`, or a list of
+            unpadded rows.
+        mask: (batch, time), true at real steps. By default, the mask that comes with a tensor. The compact
+            form holds its own, even as an array.
         return_log_probabilities: Also return each best path's log-probability, (batch,).
 
     Returns:
@@ -43,19 +46,19 @@ def viterbi(potentials: Any, mask: Any = None, *, return_log_probabilities: bool
         >>> tags.tolist(), round(float(np.exp(scores[0])), 2)
         ([[1, 0, 0]], 0.72)
     """
-    rows = Rows("potentials", potentials, mask, ("tags", "tags"))
+    rows, chains = _potentials.read(potentials, mask)
     paths, scores = [], []
-    for row in rows:
-        best = _forward(row, np.maximum)
-        path = np.zeros(len(row), int)
-        into_next = np.zeros(row.shape[-1])
-        for step in reversed(range(len(row))):
+    for chain in chains:
+        best = _forward(chain, np.maximum.reduce)
+        path = np.zeros(len(best), int)
+        into_next = np.zeros(best.shape[-1])
+        for step in reversed(range(len(best))):
             path[step] = (best[step] + into_next).argmax()
-            into_next = row[step, :, path[step]]
+            into_next = chain.moves[step, :, path[step]]
         paths.append(path)
         if return_log_probabilities:
-            log_z = np.logaddexp.reduce(_forward(row, np.logaddexp)[-1]) if len(row) else 0.0
-            scores.append(best[-1].max() - log_z if len(row) else 0.0)
+            log_z = np.logaddexp.reduce(_forward(chain, _log_sum)[-1]) if len(best) else 0.0
+            scores.append(best[-1].max() - log_z if len(best) else 0.0)
     tags = rows.like_input(paths, "int32")
     return (tags, np.array(scores, "float32")) if return_log_probabilities else tags
 
@@ -70,24 +73,32 @@ def tag_probabilities(potentials: Any, mask: Any = None) -> Any:
         >>> [round(float(p), 4) for p in ksl.decoding.tag_probabilities(potentials)[0, :, 0]]
         [0.6667, 0.6667]
     """
-    rows = Rows("potentials", potentials, mask, ("tags", "tags"))
+    rows, chains = _potentials.read(potentials, mask)
     results = []
-    for row in rows:
-        joint, beta = _forward(row, np.logaddexp), np.zeros(row.shape[-1])
-        for step in reversed(range(len(row))):
-            joint[step] += beta
-            beta = np.logaddexp.reduce(row[step] + beta, axis=1)
+    for chain in chains:
+        joint = _forward(chain, _log_sum)
+        beta = np.zeros(joint.shape[-1])
+        for step in reversed(range(1, len(joint))):
+            beta = _log_sum(chain.moves[step] + (chain.scores[step] + beta), axis=1)
+            joint[step - 1] += beta
         results.append(np.exp(joint - np.logaddexp.reduce(joint, axis=1, keepdims=True)))
     return rows.like_input(results, "float32", per_tag=True)
 
 
-def _forward(row: np.ndarray, combine: np.ufunc) -> np.ndarray:
+def _log_sum(values: np.ndarray, axis: int) -> np.ndarray:
+    """`np.logaddexp.reduce`, which takes several times as long with many tags."""
+    top = np.maximum(values.max(axis, keepdims=True), np.finfo(values.dtype).min)
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(values - top).sum(axis)) + top.squeeze(axis)
+
+
+def _forward(chain: _potentials.Chain, combine: Callable[..., np.ndarray]) -> np.ndarray:
     """`alpha[t, j]`: the scores of the paths that reach tag `j` at step `t`, combined."""
-    alpha = row[:, 0].copy()  # the first step has the same scores after every tag
-    for step in range(1, len(row)):
-        alpha[step] = combine.reduce(alpha[step - 1, :, None] + row[step], axis=0)
-    if len(row) and alpha[-1].max() == -np.inf:
-        raise ValueError(f"Every path of {len(row)} tags is forbidden. Allow more transitions.")
+    alpha = chain.scores.copy()
+    for step in range(1, len(alpha)):
+        alpha[step] += combine(alpha[step - 1, :, None] + chain.moves[step], axis=0)
+    if len(alpha) and alpha[-1].max() == -np.inf:
+        raise ValueError(f"Every path of {len(alpha)} tags is forbidden. Allow more transitions.")
     return alpha
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_seqlab import _backend, _checks, _export, _internals, _limits, _masks, _probabilities
+from keras_seqlab import _backend, _checks, _compact, _export, _internals, _limits, _masks, _probabilities
 from keras_seqlab._config import clone, config_of, register
 from keras_seqlab._types import Config, Shape, Tensor
 from keras_seqlab.layers import _remat
@@ -21,6 +21,10 @@ class CRF(keras.Layer):
     row's first real step the start scores stand in for every row of `A`, and its last real step gains the
     end scores. So `ksl.losses.CRF` and `ksl.decoding.viterbi` need no weights. Padding outputs zeros.
 
+    With `compact=True`, the output holds the scores and the weights apart, and grows with `time + num_tags`
+    where the potentials grow with `time * num_tags`. The loss, `ksl.metrics.TokenAccuracy` and the decoders
+    take either form, and give the same answers.
+
     The weights are `transitions`, which is `A[from, to]`, then `start` and `end`. The output is float32
     under mixed precision.
 
@@ -30,13 +34,16 @@ class CRF(keras.Layer):
             and in decoding. An extra last row and column may say which tags can start and end a sequence,
             as in the result of `ksl.decoding.allowed_transitions`.
         transitions_initializer, transitions_regularizer: For all three weights.
+        compact: Whether to return the compact form, which saves memory and time with many tags.
 
     Call arguments:
         scores: (batch, time, num_tags), from a `Dense(num_tags)` say, without a softmax.
         mask: (batch, time), true at real steps. By default, the mask that comes with `scores`.
 
     Returns:
-        (batch, time, num_tags, num_tags).
+        (batch, time, num_tags, num_tags). The compact form is (batch, time + num_tags + 2, 1, num_tags + 1):
+        along axis 1, each step's scores, the rows of `A`, `start` and `end`. Its last column is positive at
+        real steps, 0 at padding, and negative beside the weights.
 
     Example:
         >>> layer = ksl.layers.CRF(3, allowed_transitions=ksl.decoding.allowed_transitions(["O", "B", "I"]))
@@ -53,6 +60,7 @@ class CRF(keras.Layer):
         allowed_transitions: Any = None,
         transitions_initializer: Any = "zeros",
         transitions_regularizer: Any = None,
+        compact: bool = False,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("autocast", False)
@@ -62,6 +70,7 @@ class CRF(keras.Layer):
         self.allowed_transitions = _with_boundary(allowed_transitions, self.num_tags)
         self.transitions_initializer = keras.initializers.get(transitions_initializer)
         self.transitions_regularizer = keras.regularizers.get(transitions_regularizer)
+        self.compact = bool(_checks.one_of("compact", compact, (True, False)))
 
     def build(self, scores_shape: Shape) -> None:
         self._check_shape(scores_shape)
@@ -85,16 +94,10 @@ class CRF(keras.Layer):
         scores = ops.cast(scores, self._output_dtype)
         if self.num_tags > 1 and _are_probabilities(scores, mask):
             self._warn_of_softmax()
-        transitions, start, end = self._constrained_weights()
-        real = ops.ones_like(scores[:, :, 0], "int32") if mask is None else ops.cast(mask, "int32")
-        seen = ops.cumsum(real, axis=1, dtype="int32")
-        is_last = ops.equal(seen, seen[:, -1:])
-        scores = _masks.zero_padding(scores + ops.where(is_last[..., None], end, ops.zeros_like(end)), mask)
-        # Looking up each step's matrix (padding, first, later) makes fewer full-size arrays than selecting.
-        zeros = ops.zeros_like(transitions)
-        moves = ops.stack([zeros, zeros + start, transitions])
-        potentials = ops.take(moves, real * ops.minimum(seen, 2), axis=0) + scores[:, :, None]
-        return _masks.attach(potentials, mask)  # Keras overlooks a mask that is passed by position
+        make = _compact.join if self.compact else _potentials
+        outputs = make(scores, mask, *self._constrained_weights())
+        # Keras overlooks a mask that is passed by position.
+        return _masks.attach(outputs, self.compute_mask(scores, mask))
 
     def _warn_of_softmax(self) -> None:
         warnings.warn(
@@ -128,7 +131,7 @@ class CRF(keras.Layer):
 
     def compute_output_shape(self, scores_shape: Shape) -> Shape:
         self._check_shape(scores_shape)
-        return (*scores_shape, self.num_tags)
+        return _compact.shape_for(scores_shape) if self.compact else (*scores_shape, self.num_tags)
 
     def compute_output_spec(self, scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if _ends_in_softmax(_internals.producer(scores)):
@@ -136,12 +139,28 @@ class CRF(keras.Layer):
         return keras.KerasTensor(self.compute_output_shape(scores.shape), self._output_dtype)
 
     def compute_mask(self, scores: Tensor, previous_mask: Tensor | None) -> Tensor | None:
-        return None if previous_mask is None else ops.cast(previous_mask, "bool")
+        if previous_mask is None:
+            return None
+        mask = ops.cast(previous_mask, "bool")
+        return _compact.mask_for(mask, self.num_tags) if self.compact else mask
 
     def get_config(self) -> Config:
         allowed = None if self.allowed_transitions is None else self.allowed_transitions.tolist()
-        own = config_of(self, "num_tags", "transitions_initializer", "transitions_regularizer")
+        own = config_of(self, "num_tags", "transitions_initializer", "transitions_regularizer", "compact")
         return super().get_config() | own | {"allowed_transitions": allowed}
+
+
+def _potentials(
+    scores: Tensor, mask: Tensor | None, transitions: Tensor, start: Tensor, end: Tensor
+) -> Tensor:
+    real = ops.ones_like(scores[:, :, 0], "int32") if mask is None else ops.cast(mask, "int32")
+    seen = ops.cumsum(real, axis=1, dtype="int32")
+    is_last = ops.equal(seen, seen[:, -1:])
+    scores = _masks.zero_padding(scores + ops.where(is_last[..., None], end, ops.zeros_like(end)), mask)
+    # Looking up each step's matrix (padding, first, later) makes fewer full-size arrays than selecting.
+    zeros = ops.zeros_like(transitions)
+    moves = ops.stack([zeros, zeros + start, transitions])
+    return ops.take(moves, real * ops.minimum(seen, 2), axis=0) + scores[:, :, None]
 
 
 def _are_probabilities(scores: Tensor, mask: Tensor | None) -> bool:

@@ -6,15 +6,21 @@ import keras
 from keras import ops
 
 from keras_seqlab import _masks
-from keras_seqlab._types import Tensor
+from keras_seqlab._types import Nested, Tensor
 from keras_seqlab.losses import _inputs
 
-# Stands for log 0. Minus infinity itself would turn gradients into NaN.
-LOG_ZERO = -1e30
+# Stands for log 0. Minus infinity itself would turn gradients into NaN. The multiples of a power of two
+# stay exact where Keras 3.15 rounds float64 to float32.
+LOG_ZERO = -(2.0**100)
 
 
 def is_log_zero(log_values: Tensor) -> Tensor:
     return log_values < LOG_ZERO / 2
+
+
+def lifted(log_values: Tensor) -> Tensor:
+    """The values, none below `LOG_ZERO`. Unlike `maximum`, this lets NaN through on every backend."""
+    return ops.where(log_values < LOG_ZERO, ops.cast(LOG_ZERO, log_values.dtype), log_values)
 
 
 class SequenceLoss(keras.losses.Loss):
@@ -43,6 +49,7 @@ class SequenceLoss(keras.losses.Loss):
         if len(labels.shape) == 3 and labels.shape[-1] == 1:
             labels = labels[..., 0]
         self._check_shapes(tuple(labels.shape), tuple(outputs.shape))
+        outputs, mask, *others = self._split(ops.cast(outputs, self.dtype), mask)
         labels = _inputs.covering("y_true", labels, outputs, self._shared_axes)
         if sample_weight is not None:
             sample_weight = _inputs.weights_of(sample_weight, self.dtype)
@@ -53,10 +60,8 @@ class SequenceLoss(keras.losses.Loss):
                 )
             sample_weight = _inputs.covering("sample_weight", sample_weight, outputs)
             _inputs.refuse_class_weight(labels, sample_weight)
-        mask = ops.ones(ops.shape(outputs)[:2], "bool") if mask is None else _masks.resolve(outputs, mask)
-        return super().__call__(
-            labels, self._row_losses(labels, ops.cast(outputs, self.dtype), mask), sample_weight
-        )
+        mask = _masks.resolve(outputs, mask)
+        return super().__call__(labels, self._row_losses(labels, outputs, mask, *others), sample_weight)
 
     def call(self, y_true: Tensor, row_losses: Tensor) -> Tensor:
         return row_losses  # Keras only weighs and reduces them
@@ -64,5 +69,9 @@ class SequenceLoss(keras.losses.Loss):
     def _check_shapes(self, labels: tuple, outputs: tuple) -> None:
         raise NotImplementedError
 
-    def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor) -> Tensor:
+    def _split(self, outputs: Tensor, mask: Tensor | None) -> tuple[Nested, ...]:
+        """What the outputs hold for each step, its mask, and any further arguments of `_row_losses`."""
+        return outputs, mask
+
+    def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor | None) -> Tensor:
         raise NotImplementedError

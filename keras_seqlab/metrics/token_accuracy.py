@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_seqlab import _backend, _checks, _masks
+from keras_seqlab import _backend, _checks, _compact, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
 from keras_seqlab.losses import _inputs
@@ -21,8 +21,8 @@ class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy):
     Any other label that is no class is an error, or NaN in compiled code.
 
     Outputs are logits or probabilities, (batch, time, classes) or (batch, classes), or the potentials of
-    `ksl.layers.CRF`, whose most probable tags are scored. Labels are ids or one-hot. Sample weights are one
-    for each sequence or each step, and reach only the `weighted_metrics` of `compile`.
+    `ksl.layers.CRF` in either form, whose most probable tags are scored. Labels are ids or one-hot. Sample
+    weights are one for each sequence or each step, and reach only the `weighted_metrics` of `compile`.
 
     Args:
         ignore_class: A label that marks padding.
@@ -49,6 +49,10 @@ class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy):
     ) -> None:
         """Adds a batch. `mask`, (batch, time), is by default the one that comes with `y_pred`."""
         outputs, mask = _inputs.outputs_of(y_pred, mask)
+        parts = None
+        if _compact.has_shape(outputs.shape):
+            parts = _compact.split(ops.stop_gradient(ops.cast(outputs, "float32")), mask)
+            outputs, mask = parts.scores, parts.mask
         labels = _ids(ops.cast(_inputs.labels_of(y_true, -1), "float32"), outputs)
         mask = _inputs.step_mask(mask, labels)
         weights = _inputs.step_weights(labels, sample_weight, mask, self.ignore_class, self.dtype)
@@ -59,7 +63,10 @@ class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy):
             "y_true",
             "Mask the padding, or name its label in `TokenAccuracy(ignore_class=...)`.",
         )
-        if len(outputs.shape) == 4:
+        if parts is not None:
+            predictions = _viterbi_of_parts(parts)
+            outside = ops.logical_or(outside, ops.isnan(outputs[..., 0]))
+        elif len(outputs.shape) == 4:
             real = ops.ones_like(labels, "bool") if mask is None else mask
             predictions = _viterbi(ops.stop_gradient(ops.cast(outputs, "float32")), real)
         else:
@@ -118,3 +125,23 @@ def _viterbi(potentials: Tensor, mask: Tensor) -> Tensor:
     sequences = ops.swapaxes(potentials, 0, 1), ops.swapaxes(mask, 0, 1)
     alpha, sources = _backend.scan(forward, ops.zeros_like(potentials[:, 0, 0]) + entry, sequences)
     return ops.transpose(_backend.scan(backward, _best(alpha, 1), sources, reverse=True)[1])
+
+
+@_backend.holds_a_loop
+def _viterbi_of_parts(parts: _compact.Parts) -> Tensor:
+    """`_viterbi` for the compact form. Only the tags on the best path look for their best source."""
+    scores, mask, follows = (ops.swapaxes(part, 0, 1) for part in (parts.scores, parts.mask, parts.follows))
+    into = ops.transpose(parts.transitions)
+
+    def forward(before: Tensor, slices: Nested) -> tuple[Tensor, Tensor]:
+        score, real, follows = slices
+        arriving = _masks.zero_padding(ops.max(before[:, :, None] + parts.transitions, axis=1), follows)
+        alpha = _masks.select(real, arriving + score, before)
+        return alpha - ops.max(alpha, axis=1, keepdims=True), before
+
+    def backward(tag: Tensor, slices: Nested) -> tuple[Tensor, Tensor]:
+        before, follows = slices
+        return ops.where(follows, _best(before + ops.take(into, tag, axis=0), 1), tag), tag
+
+    alpha, earlier = _backend.scan(forward, ops.zeros_like(scores[0]), (scores, mask, follows))
+    return ops.transpose(_backend.scan(backward, _best(alpha, 1), (earlier, follows), reverse=True)[1])

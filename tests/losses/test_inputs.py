@@ -13,6 +13,11 @@ from tests.helpers import BACKEND, assert_close
 CASES = {
     "ctc": (ksl.losses.CTC, np.zeros((2, 4, 3), "float32"), np.log(9)),
     "crf": (ksl.losses.CRF, np.zeros((2, 4, 3, 3), "float32"), np.log(9)),
+    "compact": (
+        ksl.losses.CRF,
+        ops.convert_to_numpy(ksl.layers.CRF(3, compact=True)(np.zeros((2, 4, 3)))),
+        np.log(9),
+    ),
     "tokens": (ksl.losses.TokenCrossentropy, np.zeros((2, 4, 3), "float32"), np.log(3)),
 }
 LABELS = np.array([[1, 2, 0, 0]] * 2, "int32")
@@ -42,7 +47,7 @@ def test_a_given_mask_counts_and_no_size_is_broadcast(kind, outputs, wanted, jit
 
 @each_loss
 def test_class_weights_for_sequences_of_labels_are_refused(kind, outputs, wanted):
-    head = [ksl.layers.CRF(3)] * (kind is ksl.losses.CRF)
+    head = [ksl.layers.CRF(3, compact=outputs.shape[2] == 1)] * (kind is ksl.losses.CRF)
     model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(3), *head])
     model.compile("sgd", kind())
     with pytest.raises(ValueError, match=r"class_weight.*`sample_weight` for each step"):

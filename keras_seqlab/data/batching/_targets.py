@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlab import _backend, _internals, _masks
+from keras_seqlab import _backend, _compact, _internals, _masks
 from keras_seqlab._types import Nested
 from keras_seqlab.data.batching._buckets import Column
 
@@ -95,8 +95,12 @@ class Targets:
         if output is None or tree.is_nested(output):
             return None
         mask = _masks.attached_to(output)
-        is_per_step = mask is not None and len(mask.shape) == 2
-        return tuple(output.shape), ops.convert_to_numpy(mask) if is_per_step else None, padded
+        mask = ops.convert_to_numpy(mask) if mask is not None and len(mask.shape) == 2 else None
+        shape = tuple(output.shape)
+        if _compact.has_shape(shape) and _compact.count_weights(ops.convert_to_numpy(output)):
+            shape = _compact.scores_shape(shape)
+            mask = None if mask is None else mask[:, : shape[1]]
+        return shape, mask, padded
 
 
 def check(

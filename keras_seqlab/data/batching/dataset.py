@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_seqlab import _blank, _internals, _masks
+from keras_seqlab import _blank, _compact, _internals, _masks
 from keras_seqlab._types import Nested
 from keras_seqlab.data import _checks
 from keras_seqlab.data.batching import _buckets, _class_weights, _targets
@@ -134,12 +134,11 @@ class BucketedDataset(keras.utils.PyDataset):
                 holds each row's labels, by name if the dataset has `labels`. A CTC decoder gets the
                 `blank_index` and `from_logits` of the model's loss.
         """
-        outputs, _ = self._predict(model)
         if decode is None:
-            return outputs
+            return self._predict(model)[0]
         for loss in tree.flatten(getattr(model, "loss", None)):
             decode = _blank.decoder_for(loss, decode) if hasattr(loss, "blank_index") else decode
-        return self._named(decode(outputs))
+        return self._named(self._predict(model, decode)[0])
 
     @property
     def epoch(self) -> int:
@@ -280,32 +279,35 @@ class BucketedDataset(keras.utils.PyDataset):
     def _padded(self, columns: Nested, rows: np.ndarray, bucket: int) -> Nested:
         return tree.map_structure(lambda column: column.padded(rows, bucket), columns)
 
-    def _predict(self, model: keras.Model) -> tuple[list, list]:
-        """Each row's output without padding, and the mask that was applied to it."""
+    def _predict(self, model: keras.Model, decode: Callable[[list], Any] | None = None) -> tuple[list, list]:
+        """Each row's output without padding, or what `decode` makes of that, and the mask of its steps."""
         if self._predictor is None or self._predictor.model is not model:
             self._predictor = _WithMask(model)  # kept, since a new one would compile again
         outputs: list = [None] * len(self._steps)
-        masks = outputs.copy()
+        masks, weights = outputs.copy(), 0
         for rows in self._batches(None):
             x = self._padded(self._parts[0], rows, self._bucket_of[rows[-1]])
             output, *found = self._predictor.predict_on_batch(x)
-            mask = found[0].astype(bool) if found else self._input_mask(rows, output.shape)
+            weights = _compact.count_weights(output)
+            mask = found[0].astype(bool) if found else self._input_mask(rows, output.shape, weights)
+            batch = [output[at] if mask is None else output[at][mask[at]] for at in range(len(rows))]
+            if weights and mask is not None:  # each row of a compact CRF has a copy of them, so keep few
+                batch, mask = batch if decode is None else decode(batch), mask[:, :-weights]
             for place, row in enumerate(rows):
-                masks[row] = None if mask is None else mask[place]
-                outputs[row] = output[place] if mask is None else output[place][mask[place]]
-        return outputs, masks
+                outputs[row], masks[row] = batch[place], None if mask is None else mask[place]
+        return outputs if decode is None or weights else decode(outputs), masks
 
-    def _input_mask(self, rows: np.ndarray, output_shape: tuple[int, ...]) -> np.ndarray | None:
+    def _input_mask(self, rows: np.ndarray, output_shape: tuple[int, ...], weights: int) -> np.ndarray | None:
         """The real steps of an output that came without a mask, or None if it has no time axis."""
         length = self.lengths[self._bucket_of[rows[-1]]]
         if len(output_shape) < 3:
             return None
-        if output_shape[1] != length:
+        if (steps := output_shape[1] - weights) != length:
             raise ValueError(
-                f"The model turns {length} steps into {output_shape[1]} and gives them no mask, so their "
+                f"The model turns {length} steps into {steps} and gives them no mask, so their "
                 "padding is unknown. Begin it with `Masking()`, and use layers that pass the mask on."
             )
-        return np.arange(length) < self._steps[rows, None]
+        return np.pad(np.arange(length) < self._steps[rows, None], ((0, 0), (0, weights)), constant_values=1)
 
     def _named(self, results: Iterable[Any]) -> list:
         """Each row's label id, or ids, as plain Python values: names, if there are any."""
