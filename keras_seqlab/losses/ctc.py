@@ -8,7 +8,7 @@ from keras_seqlab import _backend, _blank, _checks, _masks, _probabilities
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
 from keras_seqlab.losses import _inputs
-from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, is_log_zero
+from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, is_log_zero, lifted
 
 
 @register
@@ -63,7 +63,7 @@ class CTC(SequenceLoss):
                 f"Received {labels} and {outputs}."
             )
 
-    def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor) -> Tensor:
+    def _row_losses(self, labels: Tensor, outputs: Tensor, mask: Tensor | None) -> Tensor:
         blank = _blank.among(self.blank_index, outputs.shape[-1])
         if blank:
             _inputs.refuse_labels_filled_by_keras()
@@ -72,9 +72,7 @@ class CTC(SequenceLoss):
         labels, outside = _checks.indices(labels, outputs.shape[-1], "y_true", _blank.REMEDY)
         logits = _probabilities.as_logits(_masks.zero_padding(outputs, mask), mask, self.from_logits)
         logs = ops.log_softmax(logits, axis=-1)
-        # Unlike `maximum`, this lets NaN through on every backend.
-        logs = ops.where(logs < LOG_ZERO, ops.cast(LOG_ZERO, logs.dtype), logs)
-        log_likelihood = _forward(logs, _packed(labels, blank), mask, blank)
+        log_likelihood = _backend.fused_ctc(_forward, logs, _packed(labels, blank), mask, blank)
         losses = ops.where(is_log_zero(log_likelihood), ops.zeros_like(log_likelihood), -log_likelihood)
         return _checks.nan_where(ops.any(outside, axis=1), losses)
 
@@ -94,7 +92,7 @@ def _log_add(first: Tensor, second: Tensor) -> Tensor:
 
 
 @_backend.holds_a_loop
-def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor, blank_id: int) -> Tensor:
+def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor | None, blank_id: int) -> Tensor:
     """Each row's log-likelihood.
 
     `on_label[u]` sums the alignments so far that end on label `u`, and `on_blank[u]` those that end on the
@@ -103,7 +101,7 @@ def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor, blank_id: 
     is_label = ops.not_equal(labels, blank_id)
     repeats = ops.equal(labels, ops.pad(labels, ((0, 0), (1, 0)), constant_values=blank_id)[:, :-1])
     # One gather for all frames: one a frame would have a full-size gradient each time.
-    emitted = ops.take_along_axis(log_probabilities, labels[:, None], axis=2)
+    emitted = lifted(ops.take_along_axis(log_probabilities, labels[:, None], axis=2))
     emitted = ops.where(is_label[:, None], emitted, ops.cast(LOG_ZERO, emitted.dtype))
     nothing = ops.full_like(emitted[:, 0], LOG_ZERO)
     edge = nothing[:, :1]
@@ -121,7 +119,9 @@ def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor, blank_id: 
         return (on_blank - growth, on_label - growth), growth
 
     start = ops.concatenate([ops.zeros_like(edge), nothing[:, 1:]], axis=1), nothing
-    sequences = log_probabilities[..., blank_id : blank_id + 1], emitted, mask[..., None]
-    last, growth = _backend.scan(step, start, tuple(ops.swapaxes(tensor, 0, 1) for tensor in sequences))
+    mask = ops.ones(ops.shape(emitted)[:2], "bool") if mask is None else mask
+    by_row = lifted(log_probabilities[..., blank_id : blank_id + 1]), emitted, mask[..., None]
+    sequences = tuple(ops.swapaxes(tensor, 0, 1) for tensor in by_row)
+    last, growth = _backend.scan(_backend.keeping_products(step), start, sequences)
     lengths = ops.sum(ops.cast(is_label, "int32"), axis=1, keepdims=True)
     return (ops.take_along_axis(ready_for_label(*last), lengths, axis=1) + ops.sum(growth, axis=0))[:, 0]

@@ -5,7 +5,19 @@ import torch
 from keras import ops
 
 import keras_seqlab as ksl
-from tests.helpers import BACKEND, AttachMask, assert_close, gradients, masked, normal, randomize, with_filler
+from keras_seqlab import _backend
+from tests.helpers import (
+    BACKEND,
+    AttachMask,
+    assert_close,
+    derivative,
+    gradients,
+    masked,
+    normal,
+    quick_on_torch_only,
+    randomize,
+    with_filler,
+)
 from tests.reference import ctc as reference
 
 # Whole, right, left, holes, two frames for a repeated label (impossible), no frames, no labels, neither
@@ -84,6 +96,99 @@ def test_a_class_of_probability_zero_is_only_an_alignment_less():
     logits = LOGITS.copy()
     logits[:, 0, 1] = -np.inf
     assert_close(ours(logits, LABELS, MASK), pytorch(np.maximum(logits, -1e4), LABELS, MASK))
+
+
+@quick_on_torch_only
+@pytest.mark.parametrize(("frames", "width"), [(1, 1), (3, 0), (2, 5), (9, 4)])
+def test_rows_without_a_mask(frames, width):
+    labels, logits = np.random.default_rng(0).integers(3, size=(6, width)), normal(6, frames, 3)
+    loss = ksl.losses.CTC(reduction=None)
+    found = loss(labels, logits), *gradients(lambda x: ops.sum(loss(labels, x)), AttachMask(), logits)
+    assert_close(found, pytorch(logits, labels, np.ones((6, frames), bool)))
+
+
+def total(logits):
+    return ksl.losses.CTC(reduction="sum")(LABELS, logits, mask=MASK)
+
+
+@quick_on_torch_only
+@pytest.mark.parametrize("scale", [1, 0], ids=["random", "ties"])
+def test_second_derivatives(scale):
+    logits, direction = scale * LOGITS, normal(*LOGITS.shape, seed=1)
+    filled = with_filler(logits, MASK)
+    (found,) = gradients(lambda x: ops.sum(derivative(total)(x) * ops.array(direction)), AttachMask(), filled)
+    above, below = (
+        pytorch(logits + step * direction.astype(float), LABELS, MASK)[1] for step in (1e-5, -1e-5)
+    )
+    assert_close(found, (above - below) / 2e-5)
+
+
+@quick_on_torch_only
+def test_vmap_over_logits_and_over_the_rows_of_a_jacobian():
+    def losses(logits):
+        return ksl.losses.CTC(reduction=None)(LABELS, logits, mask=MASK)
+
+    @_backend.without_gradients
+    def jacobian(logits):
+        pullback = _backend.vjp(lambda x: (losses(x), ()), logits)[1]
+        return _backend.vmap(pullback, ops.eye(len(LABELS)))
+
+    batches = np.stack([LOGITS, -LOGITS])
+    wanted, slopes = zip(*(pytorch(logits, LABELS, MASK) for logits in batches), strict=True)
+    assert_close(_backend.vmap(losses, ops.array(batches)), np.stack(wanted))
+    assert_close(jacobian(ops.array(LOGITS)), np.eye(len(LABELS))[..., None, None] * slopes[0])
+
+
+@quick_on_torch_only
+def test_derivatives_in_forward_mode():
+    direction = normal(*LOGITS.shape, seed=1)
+    logits, tangent = ops.array(LOGITS), ops.array(direction)
+    if BACKEND == "jax":
+        import jax
+
+        found = jax.jit(lambda x: jax.jvp(total, (x,), (tangent,))[1])(logits)
+    elif BACKEND == "torch":
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(logits.requires_grad_(), tangent)
+            found = torch.autograd.forward_ad.unpack_dual(total(dual)).tangent
+    else:
+        import tensorflow as tf
+
+        with tf.autodiff.ForwardAccumulator(logits, tangent) as accumulator:
+            value = total(logits)
+        found = accumulator.jvp(value)
+    assert_close(found, (pytorch(LOGITS, LABELS, MASK)[1] * direction).sum())
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="only PyTorch has a second path")
+@pytest.mark.parametrize("seed", range(12))
+def test_the_fused_path_runs_and_equals_the_plain_one(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    (frames, width, classes), dtype = rng.integers([1, 0, 2], [20, 7, 6]), ("float32", "float64")[seed % 2]
+    logits = rng.normal(0, rng.choice([1, 10]), (8, frames, classes))
+    logits[..., 1:][rng.random((8, frames, classes - 1)) < 0.2] = -np.inf
+    mask = rng.random((8, frames)) < np.linspace(0, 1, 8)[:, None] if seed % 3 else None
+    labels, weights = rng.integers(classes, size=(8, width)), rng.normal(size=(2, 8))
+    loss = ksl.losses.CTC(blank_index=rng.integers(classes), reduction=None, dtype=dtype)
+
+    def results():
+        x = torch.tensor(logits if mask is None else with_filler(logits, mask), requires_grad=True)
+        losses = loss(labels, x, mask=mask)
+        (slopes,) = torch.autograd.grad(losses, x, ops.array(weights, dtype), is_grads_batched=True)
+        return losses, loss(labels, x.detach(), mask=mask), slopes
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_backend, "scan", None)  # which the plain path would call
+        found = results()
+    monkeypatch.setattr(_backend, "fused_ctc", _backend._default.fused_ctc)
+    assert_close(found, results())
+
+
+def test_nan_at_a_real_frame_spoils_only_its_row():
+    logits = LOGITS.copy()
+    logits[1, 2, 0] = np.nan
+    losses = ops.convert_to_numpy(ksl.losses.CTC(reduction=None)(LABELS, logits, mask=MASK))
+    assert np.flatnonzero(np.isnan(losses)).tolist() == [1]
 
 
 def test_fit_equals_pytorch(jit_compile):
