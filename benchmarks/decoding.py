@@ -1,16 +1,21 @@
-"""Greedy decoding with a cache and without, and one non-autoregressive pass.
+"""Greedy decoding with a cache and without, against the same on JAX, and one non-autoregressive pass.
 
 A shape is (batch, tokens, layers, width). Sources and outputs both have that many tokens.
 """
 
 import functools
+import multiprocessing
+import os
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import keras
 import numpy as np
 
 import keras_seqlab as ksl
 from benchmarks.race import JIT_SETTINGS, Contender, Race
+from benchmarks.timing import Apart, Step
 
 VOCABULARY = 1000
 
@@ -55,6 +60,28 @@ def cache(*shape: int) -> Race:
     return Race(
         {"`generate`, cached": generating(autoregressive, *shape)},
         {"uncached": generating(autoregressive, *shape, use_cache=False)},
+        flops(*shape),
+    )
+
+
+class OnJax(Apart):
+    @staticmethod
+    @functools.cache
+    def _process() -> ProcessPoolExecutor:
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, KERAS_BACKEND="jax"):
+            process.submit(int).result()  # the first task starts it
+        return process
+
+
+def compiled_greedy(*shape: int) -> Step:
+    return generating(autoregressive, *shape).steps[True]
+
+
+def against_jax(*shape: int) -> Race:
+    return Race(
+        {"`generate`": generating(autoregressive, *shape)},
+        {"the same on JAX": Contender({True: OnJax(compiled_greedy, *shape)})},
         flops(*shape),
     )
 

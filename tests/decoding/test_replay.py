@@ -118,7 +118,7 @@ def test_a_users_code_still_runs_for_each_token(kind):
         dense.register_forward_hook(lambda *_: calls.append(1))
     else:
         usual = getattr(dense, kind)
-        setattr(dense, kind, lambda inputs: calls.append(1) or usual(inputs))
+        setattr(dense, kind, lambda inputs, **options: calls.append(1) or usual(inputs, **options))
     model.generate(SOURCES, max_length=5)
     assert len(calls) == 5
 

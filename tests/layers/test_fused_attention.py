@@ -113,6 +113,8 @@ def test_both_paths_equal_the_equations_under_any_masks(seed):
     )
     for way in ways:
         assert_close(way(ops.convert_to_tensor(x)), wanted)
+    if BACKEND == "tensorflow":  # it has one path, and so no second gradient to compare
+        return
     assert_close(*(gradients(lambda x, way=way: ops.sum(way(x) * slopes), layer, x) for way in ways))
 
 
