@@ -25,8 +25,10 @@ from keras_seqlab.layers.recurrent.kernels.cells import SIZES, step, step_back
 from keras_seqlab.layers.recurrent.kernels.products import (
     add_product,
     columns,
+    empty,
     pack,
     packed,
+    packed_transpose,
     room_to_pack,
     zeros,
 )
@@ -56,14 +58,11 @@ def forward(
 ) -> None:
     (features, blocks, width), (first_blocks, gates, states) = kernel.shape, SIZES[cell]
     places, starts, chunks = _schedule(mask, rows, backwards)
-    inward = packed(columns(kernel, 0, blocks))
-    first, second = (
-        packed(columns(recurrent, 0, first_blocks)),
-        packed(columns(recurrent, first_blocks, blocks)),
-    )
+    inward = packed(kernel, 0, blocks)
+    first, second = packed(recurrent, 0, first_blocks), packed(recurrent, first_blocks, blocks)
     room = min(len(places), _CHUNK)
     inputs, fed = zeros(room, 1, features), zeros(min(len(rows), _BAND), 2, width)
-    scratch = zeros(0 if len(records) else room, gates + states, width)
+    scratch = empty(0 if len(records) else room, gates + states, width)
 
     for chunk in range(len(chunks) - 1):
         begin, end = starts[chunks[chunk]], starts[chunks[chunk + 1]]
@@ -115,9 +114,9 @@ def backward(
     """The gradients of `kernel`, `recurrent`, `bias` and `extra`. It fills `d_x` unless that is empty."""
     (features, blocks, width), (first_blocks, gates, states) = kernel.shape, SIZES[cell]
     places, starts, chunks = _schedule(mask, rows, backwards)
-    outward = packed(columns(kernel[: features if len(d_x) else 0], 0, blocks).T)
-    first = packed(columns(recurrent, 0, first_blocks).T)
-    second = packed(columns(recurrent, first_blocks, blocks).T)
+    outward = packed_transpose(kernel[: features if len(d_x) else 0], 0, blocks)
+    first = packed_transpose(recurrent, 0, first_blocks)
+    second = packed_transpose(recurrent, first_blocks, blocks)
     room, filled = min(len(places), _CHUNK), (features + LANES - 1) // LANES * LANES
     # These two are read down their columns. Rows a power of two apart would crowd a few sets of the cache.
     inputs, fed = zeros(room, 1, filled | LANES), zeros(room, 2, width + LANES)
@@ -149,11 +148,11 @@ def backward(
 
         done, size = deltas[: end - begin], end - begin
         _gather(x, input_scale, places[begin:end], inputs)
-        pack(columns(done, 0, blocks), panels)
+        pack(done, 0, blocks, panels)
         add_product(inputs[:size, 0, :features].T, panels, columns(d_kernel, 0, blocks))
         add_product(fed[:size, 0, :width].T, panels, columns(d_recurrent, 0, first_blocks))
         if first_blocks < blocks:
-            pack(columns(done, blocks, gates), panels)
+            pack(done, blocks, gates, panels)
             add_product(fed[:size, 1, :width].T, panels, columns(d_recurrent, first_blocks, blocks))
         _add_rows(done, d_bias)
         _add_rows(chunk_sums, d_extra)  # summing by chunks loses less to rounding

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from keras_seqlab.layers.recurrent.kernels.vectors import FLOATS, LANES, broadcast, routine
+from keras_seqlab.layers.recurrent.kernels.vectors import FLOATS, LANES, broadcast, load, routine, store
 
 # A tile of the result stays in registers while its sums grow. The size affects speed alone.
 _HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
@@ -22,11 +22,18 @@ _PANEL = _TILE_VECTORS * LANES
 
 
 @routine
-def zeros(rows: int, blocks: int, width: int) -> np.ndarray:
+def empty(rows: int, blocks: int, width: int) -> np.ndarray:
     """A float32 array that starts at a cache line."""
-    spacious = np.zeros(rows * blocks * width + LANES, np.float32)
+    spacious = np.empty(rows * blocks * width + LANES, np.float32)
     skip = -np.intp(spacious.ctypes.data) % 64 // 4
     return spacious[skip : skip + rows * blocks * width].reshape(rows, blocks, width)
+
+
+@routine
+def zeros(rows: int, blocks: int, width: int) -> np.ndarray:
+    array = empty(rows, blocks, width)
+    array.fill(0)
+    return array
 
 
 @routine
@@ -38,25 +45,36 @@ def columns(array: np.ndarray, first: int, last: int) -> np.ndarray:
 
 @routine
 def room_to_pack(depth: int, width: int) -> np.ndarray:
-    return zeros((width + _PANEL - 1) // _PANEL, depth, _PANEL)
+    return empty((width + _PANEL - 1) // _PANEL, depth, _PANEL)
 
 
 @routine
-def pack(matrix: np.ndarray, panels: np.ndarray) -> np.ndarray:
-    """Cuts `matrix` into narrow panels, each of which a tile reads in one run."""
-    depth, width = matrix.shape
-    for left in range(0, width, _PANEL):
-        panel = panels[left // _PANEL]
-        for k in range(depth):
-            source, target = matrix[k, left : left + _PANEL], panel[k]
-            for j in range(len(source)):
-                target[j] = source[j]
+def pack(array: np.ndarray, first: int, last: int, panels: np.ndarray) -> np.ndarray:
+    """Cuts `columns(array, first, last)` into narrow panels, each of which a tile reads in one run."""
+    rows, blocks, width = array.shape
+    flat, start, count = array.reshape(rows, 1, blocks * width), first * width, (last - first) * width
+    for left in range(0, count, _PANEL):
+        for k in range(rows):
+            for j in range(0, min(_PANEL, count - left), LANES):
+                store(panels, left // _PANEL, k, j, load(flat, k, 0, start + left + j))
     return panels
 
 
 @routine
-def packed(matrix: np.ndarray) -> np.ndarray:
-    return pack(matrix, room_to_pack(matrix.shape[0], matrix.shape[1]))
+def packed(array: np.ndarray, first: int, last: int) -> np.ndarray:
+    return pack(array, first, last, room_to_pack(len(array), (last - first) * array.shape[2]))
+
+
+@routine
+def packed_transpose(array: np.ndarray, first: int, last: int) -> np.ndarray:
+    matrix = columns(array, first, last)
+    width, depth = matrix.shape
+    panels = room_to_pack(depth, width)
+    for left in range(0, len(panels) * _PANEL, LANES):
+        for k in range(depth):
+            for j in range(left, left + LANES):
+                panels[left // _PANEL, k, j % _PANEL] = matrix[j, k] if j < width else 0
+    return panels
 
 
 @routine
