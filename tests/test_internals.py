@@ -1,5 +1,7 @@
 """One test for each use of something that Keras does not promise. A failure here names what has changed."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -45,10 +47,73 @@ def test_is_called_from():
     assert (found, _internals.is_called_from("keras.")) == ([True], False)
 
 
+@pytest.mark.parametrize("method", ["predict", "predict_on_batch"])
+def test_is_traced_by_the_trainer(method):
+    found = []
+
+    def ask(x):
+        found.append([_internals.is_traced_by_the_trainer(name) for name in ("no_framework.", "functools")])
+        return x
+
+    layer = keras.layers.Lambda(functools.singledispatch(ask), lambda shape: shape)
+    getattr(keras.Sequential([keras.Input((1,)), layer]), method)(np.ones((1, 1)))
+    ask(None)
+    assert found[-2:] == [[True, False], [False, False]]
+
+
 def test_layers_in():
     layer = ksl.layers.WeightNoise(ksl.layers.BRNN(ksl.layers.GRU(1)))
     assert _internals.layers_in(layer, recursive=False) == [layer.layer]
     assert len(_internals.layers_in(layer)) == 3
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="the others give a tensor its mask through a layer")
+def test_set_mask():
+    first, second = ops.convert_to_tensor([[True, False]]), ops.convert_to_tensor([[False, True]])
+    x = _internals.set_mask(_internals.set_mask(ops.reshape(ops.arange(3.0, 5.0), (1, 2, 1)), first), second)
+    assert float(keras.layers.GlobalAveragePooling1D()(x)) == 3
+
+
+def test_needs_no_wrapping():
+    def needs_none(prepare=lambda layer: None, dtype="float32", **options):
+        layer = keras.layers.Dense(2, **options)
+        layer.build((None, 2))
+        prepare(layer)
+        return _internals.needs_no_wrapping(layer, keras.Layer(), ops.ones((1, 2), dtype))
+
+    assert needs_none()
+    assert not needs_none(dtype="float16")
+    assert not needs_none(activity_regularizer="l2")
+    assert not needs_none(lambda layer: layer.quantize("int8"))
+    with keras.RematScope("full"):
+        assert not needs_none()
+
+
+def test_is_calibrated():
+    layer, seen = keras.layers.Dense(1), []
+    assert not _internals.is_calibrated(layer)
+    with _internals.replaced(layer, "_calibration_capture", seen.append):
+        layer(ops.ones((1, 1)))
+        assert _internals.is_calibrated(layer)
+    assert len(seen) == (not keras.version().startswith("3.15."))
+
+
+def test_ready_for_and_decays():
+    kernel, bias, stranger = (keras.Variable([1.0], name=name) for name in ("kernel", "bias", "other"))
+    ours, stock = (keras.optimizers.AdamW(name="adam") for _ in range(2))
+    ours.exclude_from_weight_decay([bias])
+    _internals.ready_for(ours, [kernel, bias])
+    stock.apply([ops.ones(1)] * 2, [kernel, bias])
+    assert [each.path for each in ours.variables] == [each.path for each in stock.variables]
+    assert [_internals.decays(ours, each) for each in (kernel, bias)] == [True, False]
+    with pytest.raises(ValueError, match="Unknown variable"):
+        _internals.ready_for(ours, [stranger])
+
+
+def test_in_stateless_scope():
+    with keras.StatelessScope():
+        assert _internals.in_stateless_scope()
+    assert not _internals.in_stateless_scope()
 
 
 def test_outermost_layer():
