@@ -80,7 +80,9 @@ def main() -> None:
     rows, targets = tokenizer(train_texts)["input_ids"], np.searchsorted(names, train_labels)
     steps = args.epochs * -(-len(rows) // args.batch_size)
     optimizer = optimizer_for(model, args.learning_rate)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(  # BERT's, as in `WarmupLinearDecay`
+        optimizer, lambda step: step / (steps // 10) if step < steps // 10 else 1 - step / steps
+    )
     for epoch in range(args.epochs):
         losses = []
         for chosen in grouped(rows, args.batch_size, rng):
