@@ -77,6 +77,11 @@ def crf_tagger():
     return labeller(ksl.losses.CRF(), layers.Standardize(), keras.layers.Dense(3), crf)
 
 
+def compact_crf_tagger():
+    crf = layers.CRF(3, allowed_transitions=ksl.decoding.allowed_transitions(TAGS), compact=True)
+    return labeller(ksl.losses.CRF(), keras.layers.Dense(3), crf)
+
+
 def masked_recogniser():
     convolution = layers.Masked(keras.layers.Conv1D(3, 3, strides=2, padding="same", activation="softmax"))
     return labeller(ksl.losses.CTC(from_logits=False, blank_index=-1), convolution)
@@ -117,6 +122,7 @@ MODELS = {
     "recurrent_layers": recurrent_layers,
     "transformer_layers": transformer_layers,
     "crf_tagger": crf_tagger,
+    "compact_crf_tagger": compact_crf_tagger,
     "ctc_labeller": lambda: labeller(ksl.losses.CTC(), layers.Subsample(2), keras.layers.Dense(4)),
     "masked_recogniser": masked_recogniser,
     "stock_options": stock_options,
