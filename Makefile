@@ -13,7 +13,7 @@ DEMO := .venv-$(KERAS_BACKEND)
 PYTEST = KERAS_BACKEND=$* OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -p no:cacheprovider $(ARGS)
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --keep-going --output-sync=target --jobs=3
 
-.PHONY: demo test test-promises test-keras315 test-floors test-slow lint docs bench
+.PHONY: demo test test-promises test-keras315 test-floors test-slow lint docs bench bench-jobs
 
 demo: $(DEMO)/installed
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python examples/pretrain_bert.py $(ARGS)
@@ -65,6 +65,9 @@ docs: $(DEV)/installed
 
 bench: $(HUB)/installed
 	$(HUB)/bin/python -m benchmarks.run $(ARGS)
+
+bench-jobs: $(DEV)/installed
+	$(DEV)/bin/python -m benchmarks.jobs $(ARGS)
 
 # Most of the frameworks' modules are never imported, so Python compiles each on first use and keeps it.
 unexport PYTHONDONTWRITEBYTECODE

@@ -12,7 +12,8 @@ def test_the_framework_keeps_the_contract_and_adds_nothing_to_it():
     own = {
         name: function
         for name, function in vars(importlib.import_module(f"keras_seqlab._backend._{BACKEND}")).items()
-        if name[0] != "_" and getattr(function, "__module__", "").startswith(f"{_backend.__name__}._{BACKEND}")
+        if name[0] != "_"
+        and getattr(function, "__module__", "").startswith(f"{_backend.__name__}._{BACKEND}")
         and (name in vars(_default) or function.__module__.endswith(f"._{BACKEND}"))
     }
     for name, function in own.items():

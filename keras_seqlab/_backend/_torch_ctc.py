@@ -68,7 +68,8 @@ def _forward_backward(emitted: Tensor, labels: Tensor, lengths: Tensor) -> tuple
     """
     (slots, batch), blank, label = labels.shape, emitted[:, :1], emitted[:, 1:]
     totals, reached = _walk(
-        *(torch.cat([part, part.flip(0, 1)], dim=2) for part in (blank, label)),
+        torch.cat([blank, blank.flip(0, 1)], dim=2),
+        torch.cat([label, label.flip(0, 1)], dim=2),
         torch.cat([labels, labels.flip(0)], dim=1),
         first=torch.cat([torch.zeros_like(lengths), slots - lengths]),
         last=lengths.repeat(2),

@@ -72,7 +72,7 @@ class BertAdam(DenseOptimizer):
         else:
             super().apply(gradients, variables)
 
-    def _may_fuse(self, gradients: list[Tensor | None], variables: list) -> bool:
+    def _may_fuse(self, gradients: list[Tensor], variables: list) -> bool:
         """Whether clipping by the global norm, decay and `update_step` are all that Keras would do."""
         extras = (self.clipnorm, self.clipvalue, self.gradient_accumulation_steps, self.loss_scale_factor)
         if type(self) is not BertAdam or self.use_ema or any(extras) or len(gradients) != len(variables):

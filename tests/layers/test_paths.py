@@ -296,6 +296,14 @@ class TestPyTorch:
 
         equal_on_both_paths(found)
 
+    @pytest.mark.parametrize("return_sequences", [False, True])
+    def test_shapes_are_inferred_without_a_loop(self, return_sequences, monkeypatch):
+        layer = layers.BRNN(layers.LSTM(2, return_sequences=return_sequences, return_state=True))
+        wanted = [(None, *output.shape[1:]) for output in layer(X)]
+        monkeypatch.setattr(_backend, "scan", None)
+        specs = keras.layers.Lambda(lambda x: [*layer(x)]).compute_output_shape((None, 5, 4))
+        assert [tuple(shape) for shape in specs] == wanted
+
     def test_a_direction_s_hook_is_called(self):
         layer, seen = built(layers.BRNN(layers.GRU(2))), []
         layer.backward_layer.register_forward_hook(lambda *_: seen.append(True))

@@ -25,7 +25,7 @@ _MARKS, _SATURATING = 8, 1e4
 def stock_call(layer: Any, kernel: str | None, input_dim: int) -> Callable | None:
     """For `build`: a stock layer's `stateless_call`, or None if cuDNN could never run this layer."""
     cell = _CELLS.get(kernel or "")
-    if cell is None or not layer.use_cudnn or getattr(layer, "_peephole_gates", ()):
+    if cell is None or not layer.use_cudnn or getattr(layer, "_peephole_gates", None):
         return None
     if not _backend.has_cudnn(cell):
         return None

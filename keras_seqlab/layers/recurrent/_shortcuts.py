@@ -41,7 +41,8 @@ def run(
 
 def in_turn(one: Callable[[Any, Batch], tuple[State, Tensor]], layers: Sequence[Any], inputs: Named) -> Named:
     """The named outputs, from a function that takes one direction."""
-    outputs, sequences = {}, []
+    outputs: Named = {}
+    sequences = []
     for direction, layer in enumerate(layers):
         prefix, names = f"{direction}/", [spec.name for spec in layer._state_specs]
         own = {name.removeprefix(prefix): x for name, x in inputs.items() if name.startswith(prefix)}

@@ -68,6 +68,8 @@ def run(layers: Sequence[Any], batches: Sequence[Batch]) -> tuple[list[State], l
     The layers read the same sequences, and have the same `kernel_of` and `return_sequences`. An output is in
     the input's time order and zero at padding, or else that of the last real step.
     """
+    if _backend.device_type(batches[0].sequences) == "meta" and kernel_of(layers[0]):
+        return [batch.state for batch in batches], list(map(_shaped_like_outputs, layers, batches))
     path = _choose(layers, batches)
     for layer in layers:
         vars(layer)["_path_taken"] = path  # Keras takes longer to set an attribute than a short sequence does
@@ -90,6 +92,12 @@ def kernel_of(layer: Any) -> str | None:
         getattr(getattr(layer, name), "__func__", 0) is getattr(owner, name) for name in _CELL_METHODS
     )
     return layer._kernel_name() if is_own else None
+
+
+def _shaped_like_outputs(layer: Any, batch: Batch) -> Tensor:
+    """On PyTorch, Keras infers shapes from tensors without values, and a loop over those takes seconds."""
+    outputs = ops.repeat(batch.sequences[..., :1], layer.units, axis=-1)
+    return outputs if layer.return_sequences else outputs[:, 0]
 
 
 def _choose(layers: Sequence[Any], batches: Sequence[Batch]) -> str:

@@ -5,9 +5,9 @@ Sequences do not depend on each other, so each thread takes some of them in one 
 The names are those of `_shortcuts.py`. What is saved for the backward pass are the driver's records.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,8 +60,8 @@ def routine(cell: str, units: int, backwards: tuple[bool, ...], return_sequences
     scales = [
         f"{direction}/{kind}_scale" for direction in range(len(backwards)) for kind in ("input", "recurrent")
     ]
-    passes = (functools.partial(function, layers) for function in (_shapes, _forward, _backward))
-    return HostRoutine(*passes, constants=("mask", *scales))
+    passes = partial(_forward, layers), partial(_backward, layers)
+    return HostRoutine(partial(_shapes, layers), *passes, constants=("mask", *scales))
 
 
 def _shapes(layers: _Layers, inputs: dict[str, Shape]) -> dict[str, Shape]:
