@@ -25,6 +25,7 @@ from keras_seqlab._backend._tensorflow_shortcuts import (  # noqa: F401
 from keras_seqlab._internals import Export, export_on_the_stack, is_called_from
 from keras_seqlab._types import AdamStep, Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
+COMPILES_CUDNN = False
 KEEPS_RAGGED_TARGETS = True
 
 
@@ -130,7 +131,8 @@ def with_gradient(forward: Forward, backward: Backward, inputs: Named) -> tuple[
 
 def fuses_adam(weight: Tensor, gradient: Tensor) -> bool:
     is_alone = not (tf.distribute.has_strategy() or isinstance(weight, tf.distribute.DistributedValues))
-    return is_alone and isinstance(gradient, tf.Tensor) and weight.dtype == gradient.dtype == tf.float32
+    is_dense = isinstance(gradient, tf.Tensor) and gradient.shape.is_fully_defined()
+    return is_alone and is_dense and weight.dtype == gradient.dtype == tf.float32
 
 
 def fused_adam(step: AdamStep, weight: Tensor, gradient: Tensor, momentum: Tensor, velocity: Tensor) -> None:

@@ -97,6 +97,19 @@ def test_a_stateless_update_changes_nothing():
     assert array(scope.get_current_value(bias)) < array(bias) == 1
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only its graphs may not know a tensor's rank")
+def test_a_gradient_of_unknown_rank():
+    import tensorflow as tf
+
+    found, wanted = (keras.Variable(normal(3, 2)) for _ in range(2))
+    BertAdam(0.1).apply([keras.ops.ones((3, 2))], [wanted])
+    optimizer = BertAdam(0.1)
+    optimizer.build([found])
+    step = tf.function(lambda g: optimizer.apply([g], [found]), [tf.TensorSpec(None)], autograph=False)
+    step(keras.ops.ones((3, 2)))
+    assert_close(array(found), array(wanted))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(("jit_compile", "scaled"), [(False, False), (True, False), (False, True)])
