@@ -247,7 +247,8 @@ def is_plainly_full(mask: Tensor) -> bool:
     traced = (
         torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     )
-    return mask.is_cpu and not (traced or is_recording()) and bool(mask.all())
+    traced = traced or is_recording() or torch._C._len_torch_dispatch_stack()  # as under `make_fx`
+    return mask.is_cpu and not traced and bool(mask.all())
 
 
 def is_shape_probe(tensor: Tensor) -> bool:

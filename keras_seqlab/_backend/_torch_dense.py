@@ -43,6 +43,7 @@ def at_real_steps(function: Callable[[Tensor], Tensor], sequences: Tensor, mask:
         not (mask.is_cpu and _is_ordinary(steps))
         or torch._C._are_functorch_transforms_active()
         or is_recording()
+        or torch._C._len_torch_dispatch_stack()  # `make_fx` would keep this mask's number of real steps
     ):
         return function(sequences)
     places = mask.flatten().nonzero()[:, 0]

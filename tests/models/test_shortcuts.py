@@ -122,6 +122,38 @@ def test_changed_layers(change):
     assert_close(found, wanted, 2e-2 if "mixed" in change else 1e-5)  # a bias is rounded once, not twice
 
 
+def test_float32_attention_makes_its_cache_in_float32_inside_a_mixed_model():
+    attention, x = ksl.layers.MultiHeadAttention(2, 4), normal(2, 3, 8)
+    attention.build(x.shape, x.shape)
+
+    class Mixed(keras.Layer):
+        def call(self, _):
+            return attention.cache_of(x)["keys"]
+
+    assert_close(Mixed(dtype="mixed_bfloat16")(x), attention.cache_of(x)["keys"])
+
+
+@quick_on_torch_only
+def test_a_float32_table_in_a_mixed_model_is_read_in_float32():
+    model = encoder(dtype="mixed_bfloat16")
+    model.token_embedding.dtype_policy = "float32"
+    found = model(X)["sequence_output"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_backend, "pays_for_each_call", lambda *_: False)
+        assert_close(found, model(X)["sequence_output"])
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="`make_fx` is PyTorch's")
+def test_a_traced_graph_takes_another_mask():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def call(mask):
+        return model({"token_ids": ids, "padding_mask": mask})["sequence_output"]
+
+    model, ids, mask = encoder(), ops.array(IDS), ops.array(MASK)
+    assert_close(make_fx(call)(mask)(~mask), call(~mask))
+
+
 @quick_on_torch_only
 @pytest.mark.parametrize("watcher", ["call", "subclass", "penalty", *["hook"] * (BACKEND == "torch")])
 def test_whoever_watches_the_last_block_sees_every_step(watcher):

@@ -50,11 +50,12 @@ def run(owner: keras.Layer, layer: keras.Layer, inputs: Tensor, *args: Any, **kw
 def project(owner: keras.Layer, dense: keras.Layer, sequences: Tensor) -> Tensor:
     """`dense(sequences)` for a sublayer of `owner`, as one product of matrices. It may drop the mask."""
     axes = _summed_axes(dense) if _may_bypass(owner, dense, sequences) else 0
-    if not axes:
+    # `cache_of` runs outside its layer's call, where weights read in the dtype of whoever called it.
+    if not axes or (bias := dense.bias.value).dtype != sequences.dtype:
         return at_once(dense, sequences)
     kernel = dense.kernel  # with LoRA, it is a sum of tensors
     kernel = kernel.value if isinstance(kernel, keras.Variable) else kernel
-    outputs = _backend.affine(sequences, kernel, dense.bias.value, axes)
+    outputs = _backend.affine(sequences, kernel, bias, axes)
     return outputs if dense.activation is None else dense.activation(outputs)
 
 
@@ -128,7 +129,10 @@ _LOOKUP = _Lookup(name="lookup", autocast=False, dtype="float32")
 def look_up(owner: keras.Layer, ids: Tensor) -> Tensor:
     """`owner.embeddings[ids]`. It casts last: in 16 bits, a frequent id's gradient would stop adding up."""
     is_plain = owner.compute_dtype == owner.variable_dtype and _backend.pays_for_each_call(_LOOKUP, ids)
-    rows = (_LOOKUP.call if is_plain else _LOOKUP)(ids, owner=owner)
+    rows = _LOOKUP.call(ids, owner=owner) if is_plain else None
+    # A model in mixed precision casts even the table of a float32 layer.
+    if rows is None or keras.backend.standardize_dtype(rows.dtype) != owner.variable_dtype:
+        rows = _LOOKUP(ids, owner=owner)
     if watch := vars(owner).get("_watch_lookup"):  # `gradients` takes derivatives for the rows
         rows = watch(rows, ids)
     return ops.cast(rows, owner.compute_dtype)
