@@ -29,7 +29,8 @@ def rematerialized_call(layer: keras.Layer, call: Callable, *args: Any, **kwargs
 
 def _recomputed(layer: keras.Layer, call: Callable, arguments: Nested) -> Nested:
     # By the second run the seeds and states have moved on, and any noise on the weights is gone.
-    values = [(ops.convert_to_tensor if each.trainable else ops.copy)(each) for each in layer.variables]
+    # The reshape reads a variable without a copy. TensorFlow would otherwise add its gradient twice.
+    values = [ops.reshape(each, each.shape) if each.trainable else ops.copy(each) for each in layer.variables]
     inputs, with_inputs = _apart((values, arguments))
     # TensorFlow takes floats alone. The others need no derivative, so the function may close over them.
     floats = {at: tensor for at, tensor in enumerate(inputs) if keras.backend.is_float_dtype(tensor.dtype)}

@@ -6,7 +6,7 @@ import pytest
 
 import keras_seqlab as ksl
 from keras_seqlab import layers
-from tests.helpers import BACKEND, MASK, assert_close, normal, randomize, with_filler
+from tests.helpers import BACKEND, MASK, assert_close, gradients, normal, randomize, with_filler
 
 X = with_filler(normal(5, 5, 4), MASK, 0)
 SEQUENCES = {"return_sequences": True, "seed": 1}
@@ -84,3 +84,15 @@ def test_a_whole_model_draws_the_same_numbers_again(make):
         model.train_on_batch(X, normal(5, 4))
         results.append(model.get_weights())
     assert_close(*results)
+
+
+@pytest.mark.parametrize("make", [lambda: layers.LSTM(3), lambda: layers.TransformerEncoder(3, 2)])
+def test_gradients_outside_a_compiled_step(make):
+    def found(mode):
+        with keras.RematScope(mode):
+            layer = make()
+            layer.build(X.shape)
+        randomize(layer)
+        return gradients(lambda x: keras.ops.sum(keras.ops.sin(layer(x))), layer, X)
+
+    assert_close(found("full"), found(None))
