@@ -6,8 +6,11 @@
 import contextlib
 import functools
 import inspect
+import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import keras
@@ -15,6 +18,7 @@ from keras import tree
 
 _TRAINER_METHODS = ("fit", "evaluate", "predict")
 _BATCH_METHODS = ("train_on_batch", "test_on_batch", "predict_on_batch")
+_DATA_ADAPTERS = "keras.src.trainers.data_adapters"
 _KERAS_EXPORTERS = "keras.src.export."
 _OTHER_EXPORTERS = {
     "tf2onnx.": "onnx",
@@ -316,3 +320,60 @@ def after_each_loss_on_jax(watch: Callable[[keras.Model, Any], None]) -> None:
         return loss, (unscaled_loss, outputs, *rest)
 
     keras.Model.compute_loss_and_updates = watched
+
+
+def defer_interrupts_on_jax(applies: Callable[[keras.Model], bool]) -> None:
+    """Makes Ctrl-C wait for the end of the batch, while `fit` or one of its like runs such a model.
+
+    A step that calls the host runs to its end before it returns. It has used up the old weights by then, so
+    an interrupt in its course would leave the model with none. A second Ctrl-C does not wait.
+    """
+
+    def patient(method: Callable) -> Callable:
+        @functools.wraps(method)
+        def run(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+            is_main = threading.current_thread() is threading.main_thread()
+            if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+                return method(model, *args, **kwargs)
+            handler = _Interrupt(model, applies)
+            signal.signal(signal.SIGINT, handler)
+            try:
+                result = method(model, *args, **kwargs)
+            finally:
+                if signal.getsignal(signal.SIGINT) is handler:
+                    signal.signal(signal.SIGINT, signal.default_int_handler)
+            if handler.is_waiting:
+                raise KeyboardInterrupt
+            return result
+
+        return run
+
+    if keras.backend.backend() == "jax":
+        for name in (*_TRAINER_METHODS, *_BATCH_METHODS):
+            setattr(keras.Model, name, patient(getattr(keras.Model, name)))
+
+
+class _Interrupt:
+    def __init__(self, model: keras.Model, applies: Callable[[keras.Model], bool]) -> None:
+        self.model, self.applies, self.is_waiting = model, applies, False
+
+    def __call__(self, number: int, interrupted: FrameType | None) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(interrupted)]
+        modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+        between_steps = any(name.startswith(("keras.src.callbacks", _DATA_ADAPTERS)) for name in modules)
+        if self.is_waiting or between_steps or not self.applies(self.model):
+            raise KeyboardInterrupt
+        self.is_waiting = True
+        for frame, module in zip(frames, modules, strict=True):
+            is_trainer = module.startswith("keras.") and frame.f_code.co_name in _TRAINER_METHODS
+            if is_trainer and isinstance(
+                found := frame.f_locals.get("callbacks"), keras.callbacks.CallbackList
+            ):
+                for stage in ("train", "test", "predict"):
+                    setattr(found, f"on_{stage}_batch_end", functools.partial(self._stop, found))
+
+    def _stop(self, callbacks: keras.callbacks.CallbackList, *_: Any) -> None:
+        for each in ("train", "test", "predict"):  # the list may be the user's own
+            vars(callbacks).pop(f"on_{each}_batch_end", None)
+        self.model.jax_state_sync()
+        raise KeyboardInterrupt

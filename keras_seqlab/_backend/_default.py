@@ -26,6 +26,7 @@ from keras_seqlab._types import (
 )
 
 COMPILES_EACH_SHAPE = True
+COMPILES_CUDNN = True  # whether a model that calls it can still have `jit_compile=True`
 KEEPS_RAGGED_TARGETS = False  # whether `fit` hands them to the loss as they are, and not filled with zeros
 
 

@@ -15,11 +15,21 @@ def cores() -> int:
 def in_threads(count: int, work: Callable[[], None]) -> None:
     """Calls `work`, which raises nothing, on about that many threads at once. The caller's is one of them."""
     # A pool would not survive a fork, and would refuse work once the main thread has ended.
-    threads = [threading.Thread(target=work) for _ in range(1, count)]
-    for thread in threads:
-        thread.start()
+    threads = []
     try:
+        for _ in range(1, count):
+            threads.append(threading.Thread(target=work))
+            threads[-1].start()
         work()
     finally:
-        for thread in threads:  # they write into the caller's arrays, which an interrupt would free
+        _wait_for(threads)
+
+
+def _wait_for(threads: list[threading.Thread]) -> None:
+    """They write into the caller's arrays, which an interrupt would free."""
+    try:
+        for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
+    except KeyboardInterrupt:
+        _wait_for(threads)
+        raise

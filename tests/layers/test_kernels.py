@@ -92,6 +92,14 @@ def test_nan_at_a_real_step_stays_in_its_row_and_shows(name):
     assert is_nan.tolist() == [[False] * 4, [False, False, True, True], [False] * 4]
 
 
+@pytest.mark.parametrize("name", CELLS)
+def test_an_infinite_feature_only_saturates_the_gates(name):
+    x = normal(2, 3, 4)
+    x[0, 1, 0] = -np.inf
+    layer = built(CELLS[name](5, return_sequences=True))
+    assert_close(layer(x), layer(np.maximum(x, -1e30)))
+
+
 def test_an_empty_batch_and_an_empty_mask():
     layer = built(layers.BRNN(layers.GRU(3, return_sequences=True)))
     assert tuple(layer(np.zeros((0, 5, 4), "float32")).shape) == (0, 5, 6)

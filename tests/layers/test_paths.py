@@ -1,5 +1,6 @@
 """Which path a recurrent layer takes, and that a kernel never stands in the way of what the loop allows."""
 
+import signal
 import sys
 from functools import partial
 
@@ -10,7 +11,7 @@ from keras import ops
 
 from keras_seqlab import _backend, layers
 from keras_seqlab.layers.recurrent import _shortcuts
-from keras_seqlab.layers.recurrent.kernels import machine_code
+from keras_seqlab.layers.recurrent.kernels import batch, machine_code
 from tests.helpers import (
     BACKEND,
     MASK,
@@ -273,6 +274,23 @@ class TestJax:
         with layers.use_kernels(True):
             equal_on_both_paths(lambda: jax.vmap(jax.grad(lambda x: score(layer(x))))(normal(3, 2, 3, 4)))
 
+    @pytest.mark.contract
+    @pytest.mark.parametrize("method", ["fit", "predict", "train_on_batch"])
+    def test_ctrl_c_in_a_step_keeps_the_weights(self, method, monkeypatch):
+        model, calls, mask_of = blstm_model(), [], batch._mask
+
+        def interrupted(inputs):
+            calls.append(calls or signal.raise_signal(signal.SIGINT))
+            return mask_of(inputs)
+
+        monkeypatch.setattr(batch, "_mask", interrupted)
+        data = (X,) if method == "predict" else (X, normal(5, 5, 6))
+        with pytest.raises(KeyboardInterrupt):
+            getattr(model, method)(*data, **({} if "batch" in method else {"batch_size": 1, "verbose": 0}))
+        assert len(calls) == (1 if method == "predict" else 2)
+        assert all(np.isfinite(weight).all() for weight in model.get_weights())
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
     def test_several_devices(self, monkeypatch):
         monkeypatch.setattr("jax.device_count", lambda: 2)
         layer = layers.GRU(2)
@@ -303,6 +321,12 @@ class TestPyTorch:
         monkeypatch.setattr(_backend, "scan", None)
         specs = keras.layers.Lambda(lambda x: [*layer(x)]).compute_output_shape((None, 5, 4))
         assert [tuple(shape) for shape in specs] == wanted
+
+    def test_outputs_that_stand_apart_may_be_changed_in_place(self):
+        forward, backward = built(layers.BRNN(layers.GRU(2, return_sequences=True), None))(X)
+        wanted = array(forward + backward)
+        forward += backward
+        assert_close(forward, wanted)
 
     def test_a_direction_s_hook_is_called(self):
         layer, seen = built(layers.BRNN(layers.GRU(2))), []
@@ -373,3 +397,17 @@ class TestCudnn:
         layer = make()
         layer(X, training=True)
         assert has_reason(layer, reason)
+
+    def test_under_remat(self):
+        def found(mode):
+            with keras.RematScope(mode):
+                layer = built(layers.LSTM(3))
+            with layers.use_kernels(True):
+                return gradients(lambda x: score(layer(x)), layer, X, graph=True)
+
+        assert_close(found("full"), found(None))
+
+    def test_xla_gives_way_on_tensorflow_before_the_layer_is_built(self):
+        assert layers.LSTM(3).supports_jit == (BACKEND != "tensorflow")
+        assert layers.PeepholeLSTM(3).supports_jit
+        assert layers.BRNN(layers.GRU(3, use_cudnn=False)).backward_layer.supports_jit

@@ -22,26 +22,29 @@ _CELLS = {"lstm": "lstm", "coupled_lstm": "lstm", "gru_reset_after": "gru"}
 _MARKS, _SATURATING = 8, 1e4
 
 
-def stock_call(layer: Any, kernel: str | None, input_dim: int) -> Callable | None:
-    """For `build`: a stock layer's `stateless_call`, or None if cuDNN could never run this layer."""
+def cell_of(layer: Any, kernel: str | None) -> str | None:
+    """The stock cell, "lstm" or "gru", or None if cuDNN could never run this layer."""
     cell = _CELLS.get(kernel or "")
-    if cell is None or not layer.use_cudnn or getattr(layer, "_peephole_gates", None):
+    fits = cell is not None and layer.use_cudnn and not getattr(layer, "_peephole_gates", None)
+    return cell if fits and _backend.has_cudnn(str(cell)) else None
+
+
+def stock_call(layer: Any, kernel: str | None, input_dim: int) -> Callable | None:
+    """For `build`: a stock layer's `stateless_call`, if it could ever be used."""
+    if (cell := cell_of(layer, kernel)) is None:
         return None
-    if not _backend.has_cudnn(cell):
-        return None
-    stock = (keras.layers.LSTM if cell == "lstm" else keras.layers.GRU)(
-        layer.units,
-        return_sequences=True,
-        return_state=True,
-        kernel_initializer="zeros",
-        recurrent_initializer="zeros",
-        seed=0,
-        dtype=_precision.at_least_float32(layer.compute_dtype),
-        name=f"{layer.name}_stock",
-    )
-    stock.build((None, None, input_dim + _MARKS * (cell == "lstm")))
-    if not (stock.supports_jit or layer.recurrent_dropout):  # TensorFlow's XLA has no cuDNN
-        layer.supports_jit = False
+    with keras.RematScope(None):  # recomputed by itself, it would read its own weights and not ours
+        stock = (keras.layers.LSTM if cell == "lstm" else keras.layers.GRU)(
+            layer.units,
+            return_sequences=True,
+            return_state=True,
+            kernel_initializer="zeros",
+            recurrent_initializer="zeros",
+            seed=0,
+            dtype=_precision.at_least_float32(layer.compute_dtype),
+            name=f"{layer.name}_stock",
+        )
+        stock.build((None, None, input_dim + _MARKS * (cell == "lstm")))
     # As a function, the stock layer is no part of ours to Keras, and is neither listed nor saved.
     return lambda weights, x, state: stock.stateless_call(
         weights, [variable.value for variable in stock.non_trainable_variables], x, initial_state=state

@@ -73,9 +73,9 @@ def on_the_host(layers: Sequence[Any], inputs: Named) -> Named:
 def _without_numba() -> str | None:
     try:
         from keras_seqlab.layers.recurrent.kernels import machine_code
-    except ImportError as error:
+    except Exception as error:  # another package may have brought a Numba that is old or broken
         return f"Numba does not import ({error}): install the extra `keras-seqlab[fast]`"
-    return "NUMBA_DISABLE_JIT is set" if machine_code.IS_DISABLED else None
+    return machine_code.obstacle()
 
 
 def _named(layers: Sequence[Any], batches: Sequence[Batch]) -> Named:

@@ -331,6 +331,17 @@ class Recurrent(keras.Layer):
         memory = getattr(self, "_memory", None)
         return super().variables + ([*memory.parts, memory.in_use] if memory else [])
 
+    @property
+    def supports_jit(self) -> bool:
+        # `compile` may ask before the layer is built, and a subclass sets its options after this class's.
+        if _backend.COMPILES_CUDNN or self.recurrent_dropout or not paths.are_on():
+            return self._allows_jit
+        return self._allows_jit and _cudnn.cell_of(self, paths.kernel_of(self)) is None
+
+    @supports_jit.setter
+    def supports_jit(self, allowed: bool) -> None:
+        self._allows_jit = allowed
+
     # The loop
 
     def _prepare(
@@ -422,4 +433,5 @@ class Recurrent(keras.Layer):
         return [mask, *[None] * len(self._state_specs)] if self.return_state else mask
 
     def get_config(self) -> Config:
-        return super().get_config() | _settings.record(self) | config_of(self, *_OPTIONS)
+        cudnn = {} if self.use_cudnn else {"use_cudnn": False}
+        return super().get_config() | _settings.record(self) | config_of(self, *_OPTIONS) | cudnn

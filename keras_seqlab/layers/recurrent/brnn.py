@@ -149,8 +149,9 @@ class BRNN(keras.Layer):
             start = start and [ops.convert_to_tensor(part) for part in start]
             batches.append(direction._prepare(sequences, start, mask, training))
         states, outputs = paths.run(self._directions, batches)
-        if outputs[1:] or self.merge_mode != "concat":
-            outputs = [*self._merge(*(outputs if outputs[1:] else ops.split(outputs[0], 2, axis=-1)))]
+        if not outputs[1:] and self.merge_mode != "concat":
+            outputs = [ops.copy(half) for half in ops.split(outputs[0], 2, axis=-1)]  # views take no `+=`
+        outputs = [*self._merge(*outputs)] if outputs[1:] else outputs
         pairs = zip(self._directions, states, strict=True) if self.return_state else ()
         return outputs, [part for direction, state in pairs for part in direction._as_returned(state)]
 

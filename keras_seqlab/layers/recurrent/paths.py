@@ -62,6 +62,10 @@ def paths_taken(model: keras.Layer) -> dict[str, str]:
     return {layer.path or layer.name: layer._path_taken for layer in layers if hasattr(layer, "_path_taken")}
 
 
+def are_on() -> bool:
+    return bool(_mode)
+
+
 def run(layers: Sequence[Any], batches: Sequence[Batch]) -> tuple[list[State], list[Tensor]]:
     """Each layer's final state, and outputs that are the layers' own or all of those joined in one tensor.
 
@@ -118,3 +122,10 @@ def _choose(layers: Sequence[Any], batches: Sequence[Batch]) -> str:
     else:
         obstacle = f"no kernel runs on a device of the kind '{device}'"
     return f"loop, because {obstacle}" if obstacle else path
+
+
+def _calls_the_host(model: keras.Model) -> bool:
+    return "CPU kernel" in paths_taken(model).values()
+
+
+_internals.defer_interrupts_on_jax(_calls_the_host)

@@ -167,6 +167,8 @@ class _Layout:
             return blocks
         filled = np.zeros((rows or len(blocks), blocks.shape[1], self.width), "float32")
         filled[: len(blocks), :, : self.units] = blocks
+        if rows is None:  # times zero, an infinite input would be NaN, and spread to the real units
+            filled[..., self.units :] = blocks[..., -1:]
         return filled
 
     def _vectors(self, names: Sequence[str], blocks: int) -> np.ndarray:
@@ -208,6 +210,8 @@ def _share_out(work: Callable[[_Job], Any], jobs: list[_Job], threads: int) -> l
             for at in waiting:
                 results[at] = work(jobs[at])
         except BaseException as error:
+            while isinstance(error, SystemError) and error.__cause__:  # Numba wraps an interrupt in these
+                error = error.__cause__
             errors.append(error)
 
     _backend.in_threads(threads, take)
