@@ -63,7 +63,12 @@ def kernel_calls(monkeypatch):
 
 @pytest.mark.contract
 @pytest.mark.parametrize(
-    "compiling", [{}, {"steps_per_execution": 2}, pytest.param({"run_eagerly": True}, marks=pytest.mark.slow)]
+    "compiling",
+    [
+        {},
+        *[{"steps_per_execution": 2}] * (BACKEND != "torch"),  # Keras 3.15 refuses it there
+        pytest.param({"run_eagerly": True}, marks=pytest.mark.slow),
+    ],
 )
 def test_the_kernels_really_run_in_the_steps_of_keras(compiling, kernel_calls):
     model, x, y = blstm_model(**compiling), with_filler(X, MASK, 0)[:4], normal(4, 5, 6)
