@@ -63,10 +63,13 @@ class Result(NamedTuple):
 
 def measure(contenders: dict, rounds: int) -> dict[str, Result]:
     """Each contender's result on its better `jit_compile` setting."""
+    from keras_seqlab._backend._buffers import spare_memory  # only in the process that has its backend
+
     steps = {(name, jit): step for name, side in contenders.items() for jit, step in side.steps.items()}
     timings, results = interleave(steps, rounds), {}
     for name, side in contenders.items():
         jit = min(side.steps, key=lambda jit, name=name: timings[name, jit].median)
+        spare_memory().clear()  # or the recurrent kernels' saved gates would not count
         results[name] = Result(timings[name, jit], jit, peak_megabytes(side.steps[jit]), side.work)
     return results
 
