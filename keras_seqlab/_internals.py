@@ -245,6 +245,13 @@ def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
 
 
+def decay_weights(optimizer: keras.Optimizer, variables: list[keras.Variable], factor: float) -> None:
+    """Keras's own step of weight decay, `factor` times as strong. It knows each backend's distribution."""
+    if factor != 1:
+        optimizer = stand_in_for(optimizer, weight_decay=optimizer.weight_decay * factor)
+    keras.Optimizer._apply_weight_decay(optimizer, variables)
+
+
 def in_stateless_scope() -> bool:
     with keras.StatelessScope(initialize_variables=False) as probe:
         return probe.original_scope is not None

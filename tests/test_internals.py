@@ -110,6 +110,13 @@ def test_ready_for_and_decays():
         _internals.ready_for(ours, [stranger])
 
 
+def test_decay_weights():
+    kernel, optimizer = keras.Variable([1.0], name="kernel"), keras.optimizers.AdamW(0.5, weight_decay=0.25)
+    optimizer.build([kernel])
+    _internals.decay_weights(optimizer, [kernel], 2)
+    assert (kernel.numpy().item(), optimizer.weight_decay) == (0.75, 0.25)
+
+
 def test_in_stateless_scope():
     with keras.StatelessScope():
         assert _internals.in_stateless_scope()

@@ -8,6 +8,7 @@ from keras import ops
 from keras_seqlab import _backend, _checks, _internals
 from keras_seqlab._config import config_of, register
 from keras_seqlab._types import AdamStep, Config, Tensor
+from keras_seqlab.optimizers import _depths
 from keras_seqlab.optimizers._dense import DenseOptimizer
 from keras_seqlab.optimizers.schedules import WarmupLinearDecay
 
@@ -17,7 +18,7 @@ class BertAdam(DenseOptimizer):
     """Adam as in Devlin et al. (2019). With the gradient `g` clipped to a global norm:
 
         m = beta_1*m + (1 - beta_1)*g        v = beta_2*v + (1 - beta_2)*g²
-        w = w - learning_rate * (m / (√v + epsilon) + weight_decay*w)
+        w = w - factor * learning_rate * (m / (√v + epsilon) + weight_decay*w)
 
     Weights named `bias`, `gamma` or `beta` do not decay, also after the optimizer is saved and loaded.
     It takes the common arguments of `keras.optimizers.Optimizer`.
@@ -25,9 +26,13 @@ class BertAdam(DenseOptimizer):
     Args:
         bias_correction: Scale the step as ordinary Adam does. BERT does not, so its early steps are up
             to six times larger; short fine-tuning runs are steadier with the correction.
+        layer_decay: Layer-wise decay of the rate (Sun et al. 2019). A weight of a `BertEncoder` has the
+            `factor` `layer_decay ** n`, where `n` blocks lie above it: none for the last block, and all for
+            the embeddings.
+        head_rate_factor: The `factor` of every weight outside a `BertEncoder`: the layers on top of it.
 
     Example:
-        >>> optimizer = ksl.optimizers.BertAdam(1e-4)
+        >>> optimizer = ksl.optimizers.BertAdam(3e-5, layer_decay=0.9, head_rate_factor=30)
     """
 
     def __init__(
@@ -39,6 +44,8 @@ class BertAdam(DenseOptimizer):
         epsilon: float = 1e-6,
         weight_decay: float | None = 0.01,
         bias_correction: bool = False,
+        layer_decay: float = 1.0,
+        head_rate_factor: float = 1.0,
         **kwargs: Any,
     ) -> None:
         if not (kwargs.get("clipnorm") or kwargs.get("clipvalue")):
@@ -48,6 +55,13 @@ class BertAdam(DenseOptimizer):
         self.beta_2 = _checks.rate("beta_2", beta_2)
         self.epsilon = _checks.positive("epsilon", epsilon)
         self.bias_correction = bias_correction
+        self.layer_decay = _checks.positive("layer_decay", layer_decay)
+        if self.layer_decay > 1:
+            raise ValueError(
+                "`layer_decay` multiplies the rate from each block to the one below, so it is at most 1, "
+                f"such as 0.9. Received: layer_decay={layer_decay!r}"
+            )
+        self.head_rate_factor = _checks.positive("head_rate_factor", head_rate_factor)
         self.exclude_from_weight_decay()
 
     def exclude_from_weight_decay(
@@ -63,10 +77,32 @@ class BertAdam(DenseOptimizer):
             self._momentums, self._velocities = self.add_optimizer_variables(
                 variables, ["momentum", "velocity"]
             )
+            self._depths = tuple(_depths.of(variables))
+
+    def _factor(self, variable: keras.Variable) -> float:
+        depth = self._depths[_internals.index_of(self, variable)]
+        return self.head_rate_factor if depth is None else self.layer_decay**depth
+
+    def _refuse_idle_options(self) -> None:
+        """Not in `build`, where it would keep a model from loading that was frozen after its training."""
+        if self.layer_decay != 1 and all(depth is None for depth in self._depths):
+            raise ValueError(
+                f"`layer_decay={self.layer_decay}` applies to the weights of a `BertEncoder`, and this "
+                "optimizer trains none. Leave it out, or make the encoder trainable and compile anew."
+            )
+        if self.head_rate_factor != 1 and None not in self._depths:
+            raise ValueError(
+                f"`head_rate_factor={self.head_rate_factor}` applies to the weights outside the "
+                "`BertEncoder`, and this optimizer trains none. Compile with an optimizer without it."
+            )
 
     def apply(self, grads: list[Tensor | None], trainable_variables: list | None = None) -> None:
         gradients = [None if grad is None else _backend.dense(grad) for grad in grads]
         variables = None if trainable_variables is None else list(trainable_variables)
+        if variables:
+            _internals.ready_for(self, variables)
+        if self.built:
+            self._refuse_idle_options()
         if variables and self._may_fuse(gradients, variables):
             self._apply_fused(gradients, variables)
         else:
@@ -89,20 +125,31 @@ class BertAdam(DenseOptimizer):
 
     def _apply_fused(self, gradients: list[Tensor], variables: list[keras.Variable]) -> None:
         """Keras would pass over each weight a dozen times, and make a new array in most."""
-        _internals.ready_for(self, variables)
         scale, learning_rate = None, ops.cast(self.learning_rate, "float32")
         if self.global_clipnorm and self.global_clipnorm > 0:
             norm = ops.sqrt(_backend.sum_of_squares(gradients))
             # As in Keras, an infinite norm gives NaN.
             scale = ops.minimum(self.global_clipnorm / norm, 1.0) + (norm - norm)
         decay, rate = learning_rate * (self.weight_decay or 0.0), self._corrected(learning_rate, "float32")
-        step = AdamStep(scale, decay, rate, self.beta_1, self.beta_2, self.epsilon)
+        steps = {
+            factor: AdamStep(scale, decay * factor, rate * factor, self.beta_1, self.beta_2, self.epsilon)
+            for factor in dict.fromkeys(map(self._factor, variables))
+        }
         for gradient, variable in zip(gradients, variables, strict=True):
-            index = _internals.index_of(self, variable)
+            index, step = _internals.index_of(self, variable), steps[self._factor(variable)]
             own = step if _internals.decays(self, variable) else step._replace(decay=None)
             moments = self._momentums[index].value, self._velocities[index].value
             _backend.fused_adam(own, variable.value, gradient, *moments)
         self.iterations.assign_add(1)
+
+    def _apply_weight_decay(self, variables: list[keras.Variable]) -> None:
+        """Overrides Keras's step, which knows one rate."""
+        groups: dict[float, list[keras.Variable]] = {}
+        for variable in variables:
+            if _internals.decays(self, variable):
+                groups.setdefault(self._factor(variable), []).append(variable)
+        for factor, group in groups.items():
+            _internals.decay_weights(self, group, factor)
 
     def _corrected(self, learning_rate: Tensor, dtype: str) -> Tensor:
         rate = ops.cast(learning_rate, dtype)
@@ -114,13 +161,15 @@ class BertAdam(DenseOptimizer):
     def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
         index = _internals.index_of(self, variable)
         momentum, velocity = self._momentums[index], self._velocities[index]
-        gradient, rate = ops.cast(gradient, variable.dtype), self._corrected(learning_rate, variable.dtype)
+        gradient = ops.cast(gradient, variable.dtype)
+        rate = self._corrected(learning_rate, variable.dtype) * self._factor(variable)
         self.assign_add(momentum, (gradient - momentum) * (1 - self.beta_1))
         self.assign_add(velocity, (ops.square(gradient) - velocity) * (1 - self.beta_2))
         self.assign_sub(variable, momentum * rate / (ops.sqrt(velocity) + self.epsilon))
 
     def get_config(self) -> Config:
-        return super().get_config() | config_of(self, "beta_1", "beta_2", "epsilon", "bias_correction")
+        adam = config_of(self, "beta_1", "beta_2", "epsilon", "bias_correction")
+        return super().get_config() | adam | config_of(self, "layer_decay", "head_rate_factor")
 
 
 def bert_optimizer(
@@ -133,7 +182,7 @@ def bert_optimizer(
         total_steps: The batches in the whole run: `epochs * len(data)`. The rate is 0 after them. Keras
             advances a schedule at every batch, even under `gradient_accumulation_steps`.
         warmup_steps: By default, a tenth of `total_steps`.
-        **options: Passed to `BertAdam`.
+        **options: Passed to `BertAdam`, such as `layer_decay` and `head_rate_factor`.
 
     Example:
         >>> optimizer = ksl.optimizers.bert_optimizer(1e-4, total_steps=10_000)
