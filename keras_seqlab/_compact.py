@@ -110,3 +110,9 @@ def split_row(row: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if len(row) < extra or not (marks[-extra:] < 0).all() or (marks[:-extra] < 0).any():
         raise ValueError(_NOT_WHOLE)
     return values[:-extra], marks[:-extra] > 0, values[-extra:]
+
+
+def join_rows(rows: list[np.ndarray]) -> np.ndarray:
+    """On the host, the consecutive parts of one sequence as one, without padding."""
+    extra = rows[0].shape[-1] + 1
+    return np.concatenate([*(row[row[:, 0, -1] > 0] for row in rows), rows[0][-extra:]])

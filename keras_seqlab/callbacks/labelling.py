@@ -29,7 +29,7 @@ class LabellingMetrics(keras.callbacks.Callback):
     Args:
         data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays. Steps that the model's
             mask leaves out, whose own sample weight is 0, or whose label is the loss's `ignore_class`, are
-            not scored.
+            not scored. The windows that a `BertTagger` made of a long sentence are scored as one.
         metrics: Functions of references and predictions, such as those in `ksl.metrics`. A dictionary
             names them.
         decode: Turns a list of unpadded outputs into label ids. By default `ctc_greedy` under our CTC loss,
@@ -94,6 +94,8 @@ class LabellingMetrics(keras.callbacks.Callback):
         else:
             references, predictions = self._tags()
         self._check_references(references)
+        if windows := self._data._windows:
+            references, predictions = _joined(references, windows), _joined(predictions, windows)
         named = self._data._named(row.astype(int) for row in references), self._data._named(predictions)
         for name, metric in self._metrics.items():
             logs.update({self._prefix + key: value for key, value in _logs(name, metric(*named)).items()})
@@ -153,6 +155,11 @@ class LabellingMetrics(keras.callbacks.Callback):
 
 def _best_tags(outputs: list) -> Sequence:
     return decoding.viterbi(outputs) if outputs[0].ndim == 3 else decoding.argmax(outputs)
+
+
+def _joined(rows: Sequence, windows: list[range]) -> list[np.ndarray]:
+    """Whole sequences, since an entity may run from one window into the next."""
+    return [np.array([tag for row in parts for tag in rows[row]]) for parts in windows]
 
 
 def _at_real_steps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -110,6 +110,7 @@ class BucketedDataset(keras.utils.PyDataset):
         self._plan: tuple[int, list[np.ndarray]] | None = None
         self._checked: tuple[weakref.ref, Nested] | None = None  # the last model and loss that fitted
         self._predictor: _WithMask | None = None
+        self._windows: list[range] | None = None  # the rows of each sequence, if a tagger has cut any up
 
     def __len__(self) -> int:
         return -(-len(self._steps) // self.batch_size)
@@ -292,9 +293,13 @@ class BucketedDataset(keras.utils.PyDataset):
             mask = found[0].astype(bool) if found else self._input_mask(rows, output.shape, weights)
             batch = [output[at] if mask is None else output[at][mask[at]] for at in range(len(rows))]
             if weights and mask is not None:  # each row of a compact CRF has a copy of them, so keep few
-                batch, mask = batch if decode is None else decode(batch), mask[:, :-weights]
+                batch, mask = batch if decode is None or self._windows else decode(batch), mask[:, :-weights]
             for place, row in enumerate(rows):
                 outputs[row], masks[row] = batch[place], None if mask is None else mask[place]
+        if decode is not None and weights and self._windows:
+            whole = decode([_compact.join_rows([outputs[row] for row in rows]) for rows in self._windows])
+            ends = np.cumsum([len(output) - weights for output in outputs])
+            return np.split(np.concatenate(whole), ends[:-1]), masks
         return outputs if decode is None or weights else decode(outputs), masks
 
     def _input_mask(self, rows: np.ndarray, output_shape: tuple[int, ...], weights: int) -> np.ndarray | None:

@@ -3,27 +3,35 @@
 import contextlib
 import copy
 import dataclasses
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_seqlab import _checks, _host, _masks, _tags
+from keras_seqlab import _checks, _compact, _host, _internals, _masks, _tags, decoding, losses
 from keras_seqlab._config import register
+from keras_seqlab._files import PathLike
 from keras_seqlab._types import Config, Tensor
-from keras_seqlab.data import BucketedDataset, Pieces, WordPieceTokenizer
+from keras_seqlab.data import BucketedDataset, Pieces
 from keras_seqlab.data._checks import brief, strings
 from keras_seqlab.data.batching import _class_weights
-from keras_seqlab.data.tokenizers.base import as_list
-from keras_seqlab.losses import TokenCrossentropy
+from keras_seqlab.data.tokenizers.base import Tokenizer, as_list
+from keras_seqlab.initializers import BertNormal
 from keras_seqlab.metrics import TokenAccuracy
-from keras_seqlab.models.bert import labelled, rows
+from keras_seqlab.models.bert import labelled, rows, tagger_layers, tagger_rows
 from keras_seqlab.models.bert import words as raw_words
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.encoder import BertEncoder
 from keras_seqlab.models.bert.task import BertTask
+
+_HEAD_RATE_FACTOR = 30  # about 1e-3, the usual rate of Adam for layers that start from nothing
+_NO_CLASS_WEIGHT = (
+    "`class_weight` weighs each word, but a CRF scores the tags of a sentence together. Give the sentences a "
+    "`sample_weight`, or make the tagger without `crf`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +45,24 @@ class Entity:
     probability: float
 
 
+class _Tagged(NamedTuple):
+    """For each word of a sentence, its tag's id and that tag's probability."""
+
+    ids: np.ndarray
+    probabilities: np.ndarray
+
+
 @register
 class BertTagger(BertTask):
     """Gives each word a tag: `logits = dense(dropout(sequence_output))`, read at the word's first piece.
 
-    The logits carry the mask of those pieces, so a loss, a metric or a `ksl.layers.CRF` on top sees one step
-    a word. `compile()` supplies an optimizer for fine-tuning, and the cross-entropy and accuracy over words.
+    The logits carry the mask of those pieces, so a loss or a metric sees one step a word. With both options,
+    it is the tagger of Lample et al. (2016) on BERT's vectors, and its layers step from word to word:
+
+        potentials = crf(dense(dropout(recurrent(dropout(sequence_output)))))
+
+    `compile()` supplies an optimizer for fine-tuning, the cross-entropy or the CRF's loss, and the accuracy
+    over words. With either option, that optimizer trains the layers above the encoder 30 times as fast.
 
     Args:
         encoder: A `BertEncoder`.
@@ -51,13 +71,18 @@ class BertTagger(BertTask):
         head_dropout: The rate before the head. By default, the encoder's.
         word_habits: How the training text was cut into words, for `find_entities` to cut raw text alike.
             `make_dataset` adds what it sees, and it is saved with the model.
+        recurrent: A recurrent layer with `return_sequences=True`, or a `keras.Sequential` of them.
+        crf: Whether a `ksl.layers.CRF` scores the tags of a sentence together.
+        allowed_transitions: For the CRF: booleans as that layer takes them, or None to allow all. By default,
+            the rules of the labels' scheme if they are entity tags, as in BIO or BIOES.
 
     Call arguments:
         inputs: The encoder's dictionary, and `word_mask`, (batch, time), true at each word's first piece.
-            Without it, every real token is tagged.
+            Without it, every real token is tagged, which `recurrent` and `crf` refuse.
 
     Returns:
-        Logits, (batch, time, tags), which are zero outside their mask.
+        Logits, (batch, time, tags), which are zero outside their mask. With `crf`, the compact potentials of
+        `ksl.layers.CRF`, which `ksl.decoding.viterbi` decodes.
 
     Example:
         >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] cat ##s purr".split())
@@ -65,6 +90,10 @@ class BertTagger(BertTask):
         >>> x, y = model.make_dataset([["Cats", "purr"]], [["NOUN", "VERB"]], tokenizer)[0]
         >>> x["word_mask"].astype(int).tolist(), y[x["word_mask"]].tolist()
         ([[0, 1, 0, 1, 0]], [1, 0])
+        >>> blstm = ksl.layers.BRNN(ksl.layers.LSTM(4, return_sequences=True))
+        >>> model = ksl.models.BertTagger(model.encoder, labels=["O", "B", "I"], recurrent=blstm, crf=True)
+        >>> model.tag([["Cats", "purr"]], tokenizer)[0][0] != "I"
+        True
     """
 
     _kind = "tagger"
@@ -77,6 +106,9 @@ class BertTagger(BertTask):
         labels: Iterable[str] | None = None,
         head_dropout: float | None = None,
         word_habits: Iterable[str] = (),
+        recurrent: keras.Layer | None = None,
+        crf: bool = False,
+        allowed_transitions: Any = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, **kwargs)
@@ -86,32 +118,58 @@ class BertTagger(BertTask):
             "head_dropout", encoder.dropout if head_dropout is None else head_dropout
         )
         self._dropout = keras.layers.Dropout(self.head_dropout, dtype=self.dtype_policy, name="dropout")
-        self.head = self._linear_head(self.num_tags)
+        width = encoder.hidden_dim
+        if recurrent is not None:
+            width = tagger_layers.build_recurrent(recurrent, width)
+        self.recurrent = recurrent
+        self.head = keras.layers.Dense(
+            self.num_tags, kernel_initializer=BertNormal(), dtype=self.dtype_policy, name="head"
+        )
+        self.head.build((None, width))
+        self.crf = tagger_layers.make_crf(crf, self.labels, allowed_transitions, self.dtype_policy)
         self.build()
         self.word_habits = frozenset(strings("word_habits", word_habits))
 
+    @property
+    def _links_words(self) -> bool:
+        """Whether a layer above the encoder goes from word to word."""
+        return self.recurrent is not None or self.crf is not None
+
+    @property
+    def _beyond_checkpoints(self) -> tuple[str, ...]:
+        """The layers that no checkpoint holds."""
+        return tuple(name for name in ("recurrent", "crf") if getattr(self, name) is not None)
+
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
-        tokens = (
-            {k: v for k, v in inputs.items() if k != "word_mask"} if isinstance(inputs, Mapping) else inputs
-        )
-        logits = self.head(self._dropout(self._encode_tokens(tokens, training), training=training))
-        mask = self.compute_mask(inputs, None)
-        return _masks.attach(_masks.zero_padding(logits, mask), mask)
+        own = ("word_mask", *tagger_rows.NEIGHBOUR_KEYS)
+        tokens = {k: v for k, v in inputs.items() if k not in own} if isinstance(inputs, Mapping) else inputs
+        x = self._dropout(self._encode_tokens(tokens, training), training=training)
+        if self._links_words and ("word_mask" not in inputs or "example_ids" in inputs):
+            raise ValueError(
+                "A tagger with `recurrent` or `crf` steps through the words of one sentence a row, so it "
+                "needs 'word_mask', true at each word's first piece, and takes no 'example_ids'. Received "
+                f"the keys {list(inputs)}. `make_dataset` makes such inputs, and `tag` takes words."
+            )
+        words = _real(inputs, "word_mask")
+        if self.recurrent is not None:
+            read = ops.logical_or(words, _real(inputs, "context_mask")) if "context_mask" in inputs else words
+            x = tagger_layers.run_recurrent(self.recurrent, x, read, training)
+            x = self._dropout(x, training=training)
+        logits = _masks.zero_padding(self.head(x), words)
+        if self.crf is None:
+            return _masks.attach(logits, words)
+        cuts = {key: _real(inputs, key) for key in ("cut_before", "cut_after") if key in inputs}
+        return self.crf(logits, mask=words, **cuts)
 
     def compute_mask(self, inputs: Mapping[str, Tensor], previous_mask: Any) -> Tensor | None:
-        real, words = (
-            _masks.resolve(inputs["token_ids"], inputs.get(key), name=key)
-            for key in ("padding_mask", "word_mask")
-        )
-        if real is None or words is None:
-            return real if words is None else words
-        return ops.logical_and(real, words)
+        words = _real(inputs, "word_mask")
+        return words if self.crf is None else self.crf.compute_mask(None, words)
 
     def make_dataset(
         self,
         sentences: Iterable[Iterable[str]],
         tags: Iterable[Iterable[str | int]] | None,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         max_length: int | None = None,
         overlap: int | None = None,
@@ -125,17 +183,36 @@ class BertTagger(BertTask):
         Args:
             sentences, tokenizer, max_length, overlap: As in `tag`.
             tags: A name or id for each word, or None for a dataset to `predict` on.
-            sample_weight: For each sentence a number, or a number for each of its words.
+            sample_weight: For each sentence a number, or a number for each of its words. A CRF takes
+                neither the second form nor `class_weight`.
             **options: For `BucketedDataset`, such as `batch_size`, and `class_weight` by name or id.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
         listed = [strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]
         texts = tokenizer.tokenize_words(listed)
-        inputs, places = _windows(texts, tokenizer, limit, overlap)
+        windows = tagger_rows.windows(texts, tokenizer, limit, overlap, self._links_words)
+        if self.crf is not None and options.get("class_weight") is not None:
+            raise ValueError(_NO_CLASS_WEIGHT)
         if sample_weight is not None:
-            options["sample_weight"] = _spread(_word_weights(sample_weight, texts), inputs, places, "float32")
-        if tags is None:
-            return rows.dataset(inputs, None, labels=self.labels, **options)
+            weights = tagger_rows.word_weights(sample_weight, texts)
+            options["sample_weight"] = (
+                windows.spread(weights, "float32") if self.crf is None else windows.one_a_row(weights)
+            )
+        targets = None
+        if tags is not None:
+            ids = self._tag_ids(tags, texts)
+            self.word_habits |= raw_words.habits_of(
+                (word, self.labels[tag])
+                for pair in zip(listed, ids, strict=True)
+                for word, tag in zip(*pair, strict=True)
+            )
+            targets = [[self.labels[tag] for tag in row] for row in windows.spread(ids, "int64")]
+        data = rows.dataset(windows.inputs, targets, labels=self.labels, **options)
+        if len(windows.inputs) > len(texts):
+            data._windows = windows.rows_of_sentences()
+        return data
+
+    def _tag_ids(self, tags: Iterable[Iterable[str | int]], texts: list[Pieces]) -> list[list[int]]:
         ids = [labelled.ids(self.labels, sentence, f"tags[{index}]") for index, sentence in enumerate(tags)]
         rows.same_count(sentences=texts, tags=ids)
         for index, pieces in enumerate(texts):
@@ -144,18 +221,14 @@ class BertTagger(BertTask):
                     f"Sentence {index} has {len(pieces.first_pieces)} words and {len(ids[index])} tags. Give "
                     "one tag a word."
                 )
-        self.word_habits |= raw_words.habits_of(
-            (word, self.labels[tag])
-            for pair in zip(listed, ids, strict=True)
-            for word, tag in zip(*pair, strict=True)
-        )
-        targets = [[self.labels[tag] for tag in row] for row in _spread(ids, inputs, places, "int64")]
-        return rows.dataset(inputs, targets, labels=self.labels, **options)
+        if self.crf is not None:
+            tagger_layers.check_legal(self.crf, self.labels, ids)
+        return ids
 
     def tag(
         self,
         sentences: Iterable[Iterable[str]],
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         max_length: int | None = None,
         overlap: int | None = None,
@@ -164,7 +237,7 @@ class BertTagger(BertTask):
         """One tag for each word of each sentence.
 
         A sentence longer than a row goes through overlapping windows, and each word takes its tag from the
-        window in which it has the most context.
+        window in which it has the most context. A CRF then finds the best tags for the whole sentence.
 
         Args:
             sentences: Lists of words.
@@ -174,15 +247,13 @@ class BertTagger(BertTask):
             batch_size: Windows that run together.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
-        found = self._probabilities(
-            tokenizer.tokenize_words(sentences), tokenizer, limit, overlap, batch_size
-        )
-        return [[self.labels[tag] for tag in chances.argmax(axis=1)] for chances in found]
+        found = self._tagged(tokenizer.tokenize_words(sentences), tokenizer, limit, overlap, batch_size)
+        return [[self.labels[tag] for tag in sentence.ids] for sentence in found]
 
     def find_entities(
         self,
         texts: rows.Texts,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         split: raw_words.Splitter | None = None,
         max_length: int | None = None,
@@ -192,7 +263,7 @@ class BertTagger(BertTask):
         """The `Entity`s of a string, in order. For several strings, a list with those of each.
 
         The labels must be entity tags: "O", and names such as "B-person", or bare types. They are joined as
-        `ksl.metrics.entities` joins them.
+        `ksl.metrics.entities` joins them. Under a CRF, a tag's probability is its marginal.
 
         Args:
             texts: A string, or several.
@@ -209,37 +280,51 @@ class BertTagger(BertTask):
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
         listed = as_list("texts", texts)
         cut = raw_words.for_tagging(listed, tokenizer, self.word_habits, split)
-        found = self._probabilities([words.pieces for words in cut], tokenizer, limit, overlap, batch_size)
+        reading = (tokenizer, limit, overlap, batch_size)
+        found = self._tagged([words.pieces for words in cut], *reading)
         types = [None if role == "O" else kind for role, kind in tags]
         links = raw_words.links_by_type(self.word_habits, dict(zip(self.labels, types, strict=True)))
-        results = []
-        for text, words, chances in zip(listed, cut, found, strict=True):
-            best = [types[tag] for tag in chances.argmax(axis=1)]
+        spans, rejoined = [], {}
+        for index, (text, words, tagged) in enumerate(zip(listed, cut, found, strict=True)):
+            best = [types[tag] for tag in tagged.ids]
             whole = dict(
                 enumerate(words.spans) if split else raw_words.rejoin(text, words.spans, best, links)
             )
-            results.append(_entities(text, list(whole.values()), chances[list(whole)], tags))
+            spans.append(list(whole.values()))
+            found[index] = _Tagged(*(values[list(whole)] for values in tagged))
+            if self._links_words and len(whole) < len(best):
+                rejoined[index] = tagger_rows.with_words(words.pieces, list(whole))
+        # The later parts of such words were steps that training never had, so these texts are read again.
+        for index, tagged in zip(rejoined, self._tagged(list(rejoined.values()), *reading), strict=True):
+            found[index] = tagged
+        results = [_entities(*parts, tags) for parts in zip(listed, spans, found, strict=True)]
         return results[0] if isinstance(texts, str) else results
 
-    def _probabilities(
-        self,
-        texts: list[Pieces],
-        tokenizer: WordPieceTokenizer,
-        limit: int,
-        overlap: int | None,
-        batch_size: int,
-    ) -> list[np.ndarray]:
-        """(words, tags) for each text."""
-        inputs, places = _windows(texts, tokenizer, limit, overlap)
-        found = [np.zeros((len(pieces.first_pieces), self.num_tags), "float32") for pieces in texts]
-        for row, logits in rows.predict(self, inputs, batch_size, limit):
-            index, words = places[row]
-            found[index][words] = rows.softmax(logits[np.flatnonzero(inputs[row]["word_mask"])])
-        return found
+    def _tagged(
+        self, texts: list[Pieces], tokenizer: Tokenizer, limit: int, overlap: int | None, batch_size: int
+    ) -> list[_Tagged]:
+        windows = tagger_rows.windows(texts, tokenizer, limit, overlap, self._links_words)
+        outputs = rows.predict(self, windows.inputs, batch_size, limit)
+        if self.crf is None:
+            outputs = ((row, y[np.flatnonzero(windows.inputs[row]["word_mask"])]) for row, y in outputs)
+        found = {index: self._decoded(parts) for index, parts in windows.by_sentence(outputs)}
+        return [found[index] for index in range(len(texts))]
+
+    def _decoded(self, outputs: list[np.ndarray]) -> _Tagged:
+        """From the outputs of a sentence's windows."""
+        if self.crf is None:
+            probabilities = rows.softmax(np.concatenate(outputs))
+            ids = probabilities.argmax(axis=1)
+        else:
+            chain = [_compact.join_rows(outputs)]
+            (ids,), (probabilities,) = decoding.viterbi(chain), decoding.tag_probabilities(chain)
+        return _Tagged(ids, probabilities[np.arange(len(ids)), ids])
 
     @contextlib.contextmanager
     def _class_weighted(self, class_weight: Any, arguments: Config) -> Iterator[Config]:
         """Keras would give a whole row the weight of the position of its largest tag."""
+        if self.crf is not None:
+            raise ValueError(_NO_CLASS_WEIGHT)
         weights = _class_weights.by_id(class_weight, self.labels, self.num_tags)
         data, tags = arguments.get("x"), arguments.get("y")
         if isinstance(data, BucketedDataset) and len(data._parts) > 1:
@@ -259,11 +344,58 @@ class BertTagger(BertTask):
                 "Let other data yield `(x, y, sample_weight)`, with the weight of each word's tag."
             )
 
+    def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`. The optimizer, loss and metrics that you leave out suit this model.
+
+        Those that you give are made to expect logits, or with a CRF are refused unless they take potentials.
+        """
+        super().compile(optimizer, loss, *args, **kwargs)
+        if type(self).call is BertTagger.call:  # a user's own may return anything
+            tagger_layers.check_scoring(_internals.compile_arguments(self), self.crf is not None)
+
+    def _compile_defaults(self) -> Config:
+        defaults = super()._compile_defaults()
+        if self._links_words and len(self.trainable_weights) > len(self.encoder.trainable_weights):
+            defaults["optimizer"].head_rate_factor = _HEAD_RATE_FACTOR
+        loss = losses.TokenCrossentropy(from_logits=True) if self.crf is None else losses.CRF()
+        return defaults | {"loss": loss, "weighted_metrics": [TokenAccuracy("accuracy")]}
+
     def get_config(self) -> Config:
-        own = {"labels": list(self.labels), "head_dropout": self.head_dropout}
+        own: Config = {"labels": list(self.labels), "head_dropout": self.head_dropout}
+        if self.recurrent is not None:
+            own["recurrent"] = keras.saving.serialize_keras_object(self.recurrent)
+        if self.crf is not None:
+            own |= {"crf": True, "allowed_transitions": self.crf.get_config()["allowed_transitions"]}
         return super().get_config() | own | self._habits_config()
 
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        if "recurrent" in config:
+            config = config | {"recurrent": keras.saving.deserialize_keras_object(config["recurrent"])}
+        return super().from_config(config)
+
+    def export(  # type: ignore[override]
+        self,
+        filepath: PathLike,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        inputs: Iterable[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """As `BertEncoder.export`. With `recurrent` or `crf`, the default `inputs` include "word_mask"."""
+        if self._links_words and inputs is None and input_signature is None:
+            inputs = ("token_ids", "segment_ids", "padding_mask", "word_mask")
+        super().export(filepath, format, verbose, input_signature, inputs=inputs, **kwargs)
+
     def _head_config(self) -> Config:
+        if self._links_words:
+            raise ValueError(
+                f"A `transformers` checkpoint has no place for {' and '.join(self._beyond_checkpoints)}. "
+                'Keep this tagger with `model.save("tagger.keras")`, or write its encoder alone with '
+                "`model.encoder.save_pretrained`."
+            )
         return labelled.head_config(self) | self._habits_config()
 
     def _habits_config(self) -> Config:
@@ -272,60 +404,30 @@ class BertTagger(BertTask):
     @classmethod
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
         habits = checkpoint.config.get("word_habits") or ()
+        if options.get("recurrent") is not None and labelled._stored(cls._kind, checkpoint):
+            warnings.warn(
+                f"The head of '{checkpoint.source}' reads the encoder, and this tagger's reads `recurrent`, "
+                "so it starts fresh. Train the tagger, or leave `recurrent` out to keep that head.",
+                stacklevel=4,
+            )
+            habits = ()
         return labelled.head_arguments(cls._kind, checkpoint, options, word_habits=habits)
 
-    def _compile_defaults(self) -> Config:
-        loss, metric = TokenCrossentropy(from_logits=True), TokenAccuracy("accuracy")
-        return super()._compile_defaults() | {"loss": loss, "weighted_metrics": [metric]}
+
+def _real(inputs: Mapping[str, Tensor], key: str) -> Tensor | None:
+    """The mask under this key, without padding. Either may be missing."""
+    real, chosen = (
+        _masks.resolve(inputs["token_ids"], inputs.get(name), name=name) for name in ("padding_mask", key)
+    )
+    if real is None or chosen is None:
+        return real if chosen is None else chosen
+    return ops.logical_and(real, chosen)
 
 
-def _windows(
-    texts: list[Pieces], tokenizer: WordPieceTokenizer, limit: int, overlap: int | None
-) -> tuple[list[rows.Row], list[tuple[int, slice]]]:
-    """The rows for all texts, and for each row its text and the words that it tags."""
-    inputs, places = [], []
-    for index, pieces in enumerate(texts):
-        firsts = pieces.first_pieces
-        for window in rows.windows(len(pieces), limit - tokenizer._num_special(1), overlap):
-            words = slice(*np.searchsorted(firsts, (window.own.start, window.own.stop)))
-            row = tokenizer._row(pieces.token_ids[window.start : window.stop])
-            row["word_mask"] = np.zeros_like(row["padding_mask"])
-            row["word_mask"][tokenizer._start() + firsts[words] - window.start] = True
-            inputs.append(row)
-            places.append((index, words))
-    return inputs, places
-
-
-def _spread(
-    values: list, inputs: list[rows.Row], places: list[tuple[int, slice]], dtype: str
-) -> list[np.ndarray]:
-    """For each row, its words' values at their first pieces."""
-    found = [np.zeros(len(row["word_mask"]), dtype) for row in inputs]
-    for spread, row, (index, words) in zip(found, inputs, places, strict=True):
-        spread[row["word_mask"]] = values[index][words]
-    return found
-
-
-def _word_weights(given: Any, texts: list[Pieces]) -> list[np.ndarray]:
-    weights = [np.asarray(weight) for weight in rows.in_order("sample_weight", given)]
-    rows.same_count(sentences=texts, sample_weight=weights)
-    for index, weight in enumerate(weights):
-        count = len(texts[index].first_pieces)
-        if weight.dtype.kind not in "biuf" or weight.shape not in ((), (count,)):
-            raise ValueError(
-                f"`sample_weight[{index}]` must be a number, or one for each of the sentence's {count} "
-                f"words. Received: {brief(weight.tolist())}."
-            )
-        weights[index] = np.broadcast_to(weight, count)
-    return weights
-
-
-def _entities(
-    text: str, spans: list[raw_words.Span], chances: np.ndarray, tags: list[_tags.Tag]
-) -> list[Entity]:
+def _entities(text: str, spans: list[raw_words.Span], tagged: _Tagged, tags: list[_tags.Tag]) -> list[Entity]:
     found = []
-    for kind, first, after in _tags.spans(tags[tag] for tag in chances.argmax(axis=1)):
+    for kind, first, after in _tags.spans(tags[tag] for tag in tagged.ids):
         start, stop = spans[first][0], spans[after - 1][1]
-        probability = float(chances[first:after].max(axis=1).mean())
+        probability = float(tagged.probabilities[first:after].mean())
         found.append(Entity(text[start:stop], kind, start, stop, probability))
     return found
