@@ -4,7 +4,7 @@ from keras_seqlab.data.batching.dataset import BucketedDataset
 from keras_seqlab.data.conll.reading import TaggedText, read_conll, read_conllu
 from keras_seqlab.data.pretraining.dataset import PretrainingDataset
 from keras_seqlab.data.text.corpus import Corpus
-from keras_seqlab.data.tokenizers.base import Pieces
+from keras_seqlab.data.tokenizers.base import Pieces, Tokenizer
 from keras_seqlab.data.tokenizers.wordpiece import WordPieceTokenizer
 from keras_seqlab.data.vocabulary import Vocabulary
 
@@ -14,6 +14,7 @@ __all__ = [
     "Pieces",
     "PretrainingDataset",
     "TaggedText",
+    "Tokenizer",
     "Vocabulary",
     "WordPieceTokenizer",
     "read_conll",

@@ -7,7 +7,7 @@ from tokenizers import pre_tokenizers, processors
 
 import keras_seqlab as ksl
 from keras_seqlab import _inference
-from keras_seqlab.data.tokenizers.base import Frame, Tokenizer
+from keras_seqlab.data.tokenizers.base import Tokenizer
 from tests.helpers import randomize
 
 SPECIAL = {
@@ -22,17 +22,12 @@ S, PAD, END, _, MASK, CAT, DOG, PURR, WHO, PLURAL, ING = range(len(TOKENS))
 
 
 class RobertaLike(Tokenizer):
-    _template = Frame(("cls_token",), ("sep_token",), 0), Frame(("sep_token",), ("sep_token",), 0)
-
     def __init__(self):
         pipeline = tokenizers.Tokenizer(tokenizers.models.Unigram([(token, -1.0) for token in TOKENS], 3))
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
         pipeline.pre_tokenizer = pre_tokenizers.Sequence(steps)
         pipeline.post_processor = processors.RobertaProcessing(("</s>", END), ("<s>", S), trim_offsets=False)
         self._adopt(pipeline, SPECIAL)
-
-    def _starts_word(self, token):
-        return token.startswith("▁")
 
 
 TOKENIZER = RobertaLike()
@@ -101,11 +96,3 @@ def test_pretraining_rows_follow_the_template_and_mask_whole_words(packed, tmp_p
     assert special.tolist() == [S, END, END, END] * int(weights["nsp"].sum())
     assert set(map(tuple, y["mlm"][chosen].reshape(-1, 2))) == {(CAT, PLURAL), (DOG, PLURAL), (PURR, ING)}
     assert (np.diff(places[1].reshape(-1, 2)) == 1).all()
-
-
-def test_another_template_has_its_own_entries_in_a_cache():
-    class Other(ksl.data.WordPieceTokenizer):
-        _template = RobertaLike._template
-
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    assert Other(tokens)._identity() != ksl.data.WordPieceTokenizer(tokens)._identity()

@@ -28,6 +28,8 @@ class Options:
     tokenizer: dataclasses.InitVar[Tokenizer]
 
     def __post_init__(self, tokenizer: Tokenizer) -> None:
+        if self.next_sentence:
+            tokenizer._cls_position()  # which refuses a row that has no token to predict it from
         special = tokenizer._num_special(2 if self.next_sentence else 1)
         _checks.count("sequence_length", self.sequence_length, minimum=special + _LEAST_TEXT)
         _checks.count("batch_size", self.batch_size, minimum=1)

@@ -90,7 +90,7 @@ def pack(
 
     padding_mask = join(real, real)
     packed_x = {
-        "token_ids": np.where(padding_mask, join(x["token_ids"], real), tokenizer.pad_token_id),
+        "token_ids": np.where(padding_mask, join(x["token_ids"], real), tokenizer.pad_token_id or 0),
         "segment_ids": join(x["segment_ids"], real),
         "padding_mask": padding_mask,
         "example_ids": join(example_ids[:, None], real),

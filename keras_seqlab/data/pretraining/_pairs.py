@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_seqlab.data.pretraining._store import SENTENCE, WORD, TokenStore
+from keras_seqlab.data.pretraining._store import DOCUMENT, SENTENCE, WORD, TokenStore
 from keras_seqlab.data.text._cache import ArrayWriter
 
 _CANDIDATES = 8  # passages tried for each random B
@@ -59,12 +59,13 @@ def shorten(
 
 
 def draw_pairs(
-    store: TokenStore, spans: Ranges, rooms: np.ndarray, rng: np.random.Generator
+    store: TokenStore, spans: Ranges, rooms: np.ndarray, reads_spaces: bool, rng: np.random.Generator
 ) -> tuple[Ranges, Ranges, np.ndarray]:
     """Splits each span into A and B, and swaps half the Bs for text from other documents.
 
     The split falls at a random sentence boundary or, in a lone sentence, at a random word boundary. A span of
     one word cannot be split, and gets an empty B. Each pair holds at most its entry of `rooms` tokens.
+    `reads_spaces` says that a document's first piece lacks the space that a true B starts with.
 
     Returns:
         A, B, and whether each B is random.
@@ -80,11 +81,14 @@ def draw_pairs(
     if is_random.any():
         replaced = Ranges(splits[is_random], stops[is_random])
         free = (rooms - (splits - starts))[is_random]
-        second.starts[is_random], second.stops[is_random] = _draw_lookalikes(store, replaced, free, rng)
+        drawn = _draw_lookalikes(store, replaced, free, reads_spaces, rng)
+        second.starts[is_random], second.stops[is_random] = drawn
     return Ranges(starts, splits), second, is_random
 
 
-def _draw_lookalikes(store: TokenStore, true: Ranges, free: np.ndarray, rng: np.random.Generator) -> Ranges:
+def _draw_lookalikes(
+    store: TokenStore, true: Ranges, free: np.ndarray, reads_spaces: bool, rng: np.random.Generator
+) -> Ranges:
     """Draws from other documents a passage of at most `free` tokens for each true B.
 
     It starts and ends at the same kinds of boundary as the true B, and is about as long. Otherwise a model
@@ -105,6 +109,8 @@ def _draw_lookalikes(store: TokenStore, true: Ranges, free: np.ndarray, rng: np.
     document_stops = store.document_starts[store.document_starts.searchsorted(starts, side="right")]
     fits = lengths <= np.minimum(free[:, None], document_stops - starts)[..., None]
     likeness = np.minimum(units, stop_unit) + np.minimum(store.boundaries[starts][..., None], start_unit)
+    if reads_spaces:
+        likeness = likeness * (store.boundaries[starts] != DOCUMENT)[..., None]
     misfit = np.abs(lengths - (true.stops - true.starts)[:, None, None])
     scores = np.where(fits, likeness - misfit / (len(lengths) + 1), -1)
     candidate, length = np.divmod(scores.reshape(len(rows), -1).argmax(axis=1), len(lengths))

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, SupportsIndex
@@ -13,6 +14,7 @@ from keras_seqlab.data import _checks
 from keras_seqlab.data.text._cache import ArrayWriter, Entry, digest
 from keras_seqlab.data.text.corpus import Corpus
 from keras_seqlab.data.tokenizers._scripts import Splitter, locate
+from keras_seqlab.data.tokenizers._words import Flat
 from keras_seqlab.data.tokenizers.base import Tokenizer
 
 Chunks = Iterable[tuple[np.ndarray, np.ndarray]]
@@ -21,6 +23,7 @@ Chunks = Iterable[tuple[np.ndarray, np.ndarray]]
 PIECE, WORD, SENTENCE, DOCUMENT = range(4)
 
 _CHUNK = 1 << 18  # characters or tokens handled at once
+_UNSPACED_END = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uff9f]")  # of a Chinese or Japanese sentence
 
 
 class TokenStore:
@@ -141,27 +144,32 @@ def tokenize_corpus(
     def chunks() -> Chunks:
         if verbose:
             print("Tokenizing")
-        starts_word = np.array([tokenizer._starts_word(token) for token in tokenizer.vocabulary])
+        cutter, numbered = tokenizer._cutter, corpus.sentences(verbose=verbose)
+        groups = _groups(_spaced(numbered) if cutter.reads_spaces else numbered)
         previous = -1
-        for (numbers, sentences), rows in _encode(_groups(corpus.sentences(verbose=verbose)), tokenizer):
-            ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-            boundaries = np.where(starts_word[ids], WORD, PIECE).astype(np.uint8)
-            if segmenter is not None:
-                pieces = tokenizer.tokenize(sentences)
-                inside = [
-                    _inside_words(sentence, segmenter)[text.offsets[:, 0]]
-                    for sentence, text in zip(sentences, pieces, strict=True)
-                ]
-                boundaries[np.concatenate(inside)] = PIECE
-            position = 0
-            for number, row in zip(numbers, rows, strict=True):
-                if row:  # a sentence of invisible characters has no token to mark
-                    boundaries[position] = SENTENCE if number == previous else DOCUMENT
-                    position, previous = position + len(row), number
-            yield ids, boundaries
+        for (numbers, sentences), found in _encode(groups, cutter.texts if segmenter else cutter.word_starts):
+            boundaries = np.where(found.starts_word, WORD, PIECE).astype(np.uint8)
+            edges = itertools.pairwise(found.edges.tolist())
+            for number, sentence, (start, stop) in zip(numbers, sentences, edges, strict=True):
+                if start == stop:  # a sentence of invisible characters has no token to mark
+                    continue
+                if segmenter is not None:
+                    inside = _inside_words(sentence, segmenter)[found.offsets[start:stop, 0]]
+                    boundaries[start:stop][inside] = PIECE
+                boundaries[start], previous = SENTENCE if number == previous else DOCUMENT, number
+            yield found.ids, boundaries
         corpus._check_unchanged(entry)
 
     return TokenStore(entry, tokenizer.vocabulary_size, chunks())
+
+
+def _spaced(numbered: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Puts back the space between the sentences of a document, for a tokenizer whose pieces hold it."""
+    document, earlier = -1, ""
+    for number, sentence in numbered:
+        is_spaced = number == document and not _UNSPACED_END.match(earlier[-1:])
+        yield number, " " * is_spaced + sentence
+        document, earlier = number, sentence
 
 
 class _Group(NamedTuple):
@@ -183,12 +191,12 @@ def _groups(numbered: Iterable[tuple[int, str]]) -> Iterator[_Group]:
         yield group
 
 
-def _encode(groups: Iterable[_Group], tokenizer: Tokenizer) -> Iterator[tuple[_Group, list[list[int]]]]:
-    """Gives each group's ids. `tokenizers` frees the interpreter, so the next group is read as it works."""
-    pending: collections.deque[tuple[_Group, Future[list[list[int]]]]] = collections.deque()
+def _encode(groups: Iterable[_Group], cut: Callable[[list[str]], Flat]) -> Iterator[tuple[_Group, Flat]]:
+    """Gives each group's pieces. `tokenizers` frees the interpreter, so the next group is read as it works."""
+    pending: collections.deque[tuple[_Group, Future[Flat]]] = collections.deque()
     with ThreadPoolExecutor(1) as thread:
         for group in groups:
-            pending.append((group, thread.submit(tokenizer._literal_ids, group.sentences)))
+            pending.append((group, thread.submit(cut, group.sentences)))
             if len(pending) > 2:
                 done, rows = pending.popleft()
                 yield done, rows.result()
@@ -198,7 +206,8 @@ def _encode(groups: Iterable[_Group], tokenizer: Tokenizer) -> Iterator[tuple[_G
 
 def _inside_words(sentence: str, segmenter: Splitter) -> np.ndarray:
     """Marks each character that continues one of the segmenter's words."""
-    inside = np.zeros(len(sentence), bool)
-    for start, stop in locate(sentence, segmenter, "whole_words"):
-        inside[start + 1 : stop] = True
+    inside = np.zeros(len(sentence) + 1, bool)  # a piece of white space may stand at the very end
+    added = int(sentence.startswith(" "))  # by `_spaced`
+    for start, stop in locate(sentence[added:], segmenter, "whole_words"):
+        inside[added + start + 1 : added + stop] = True
     return inside

@@ -21,7 +21,6 @@ from keras_seqlab.data.pretraining._store import PIECE, WORD, TokenStore, tokeni
 from keras_seqlab.data.text.corpus import CorpusLike, as_corpus
 from keras_seqlab.data.tokenizers._scripts import Splitter
 from keras_seqlab.data.tokenizers.base import Batch, Tokenizer
-from keras_seqlab.data.tokenizers.wordpiece import WordPieceTokenizer
 
 _SPLIT, _ORDER, _DRAWS, _PACKING = range(4)  # one random stream for each purpose
 _SETUP_OPTIONS = ("cache", "whole_words_fingerprint", "verbose")
@@ -48,7 +47,7 @@ class PretrainingDataset(keras.utils.PyDataset):
 
     Args:
         corpus: A file, a folder, a list of files, or a `Corpus`.
-        tokenizer: The `WordPieceTokenizer` of the model.
+        tokenizer: The `Tokenizer` of the model.
         sequence_length: Tokens in a row, `[CLS]` and `[SEP]` included.
         batch_size: Rows in a batch.
         seed: With the epoch and the index, it fixes a batch.
@@ -77,7 +76,7 @@ class PretrainingDataset(keras.utils.PyDataset):
     def __init__(
         self,
         corpus: CorpusLike,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         sequence_length: int = 128,
         batch_size: int = 32,
@@ -98,8 +97,8 @@ class PretrainingDataset(keras.utils.PyDataset):
         super().__init__(**kwargs)
         if not isinstance(tokenizer, Tokenizer):
             raise TypeError(
-                f"`tokenizer` must be a WordPieceTokenizer. Received: {_checks.brief(tokenizer)}. "
-                "Get one from `WordPieceTokenizer.train` or `WordPieceTokenizer.from_pretrained`."
+                f"`tokenizer` must be a `ksl.data.Tokenizer`. Received: {_checks.brief(tokenizer)}. "
+                "Get one from `WordPieceTokenizer.train` or `Tokenizer.from_pretrained`."
             )
         options = Options(
             sequence_length=sequence_length,
@@ -115,6 +114,8 @@ class PretrainingDataset(keras.utils.PyDataset):
             tokenizer=tokenizer,
         )
         self.tokenizer = tokenizer
+        self._mask_id = tokenizer._required("mask_token", "Pretraining")
+        tokenizer._required("pad_token", "Pretraining")
 
         store = tokenize_corpus(
             as_corpus(corpus),
@@ -124,7 +125,10 @@ class PretrainingDataset(keras.utils.PyDataset):
             cache=cache,
             verbose=verbose,
         )
-        if (unknown := store.counts[tokenizer.unk_token_id] / len(store.ids)) > 0.2:
+        unknown = (
+            0 if tokenizer.unk_token_id is None else store.counts[tokenizer.unk_token_id] / len(store.ids)
+        )
+        if unknown > 0.2:
             warnings.warn(
                 f"{unknown:.0%} of the corpus's tokens are unknown to the tokenizer, and cannot be learned. "
                 "Use a tokenizer trained on this kind of text.",
@@ -238,6 +242,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         self._is_ordinary = np.ones(self.tokenizer.vocabulary_size, bool)
         self._is_ordinary[list(self.tokenizer.special_token_ids)] = False
         self._ordinary_ids = np.flatnonzero(self._is_ordinary)
+        self._reads_spaces = self.tokenizer._cutter.reads_spaces
         self._edges = _pairs.cut_spans(store, self._room)
         self._plan = self._pack() if options.packed else None
 
@@ -282,7 +287,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         if not options.next_sentence:
             return self._masked_batch([spans], size, rng)
 
-        first, second, is_random = _pairs.draw_pairs(store, spans, rooms, rng)
+        first, second, is_random = _pairs.draw_pairs(store, spans, rooms, self._reads_spaces, rng)
         x, y, weights = self._masked_batch([first, second], size, rng)
         y["nsp"], weights["nsp"] = np.zeros(size, np.int32), np.zeros(size, np.float32)
         y["nsp"][: len(rooms)], weights["nsp"][: len(rooms)] = is_random, second.stops > second.starts
@@ -304,11 +309,12 @@ class PretrainingDataset(keras.utils.PyDataset):
         word_starts = np.ones(ids.shape, bool)
         if options.whole_words:
             word_starts = lay_out(self._store.boundaries, fill=WORD)["token_ids"] != PIECE
+            word_starts[:, 0] = True  # also in a row that has no [CLS]
 
         wanted = options.predictions(x["padding_mask"].sum(axis=1))
         chosen = _masking.choose_positions(word_starts, self._is_ordinary[ids], wanted, rng)
         targets, counts = ids[chosen], chosen.sum(axis=1)
-        ids[chosen] = _masking.corrupt(targets, tokenizer.mask_token_id, self._ordinary_ids, rng)
+        ids[chosen] = _masking.corrupt(targets, self._mask_id, self._ordinary_ids, rng)
 
         x["mask_positions"] = _masking.into_slots(chosen.nonzero()[1].astype(np.int32), counts, options.slots)
         y = {"mlm": _masking.into_slots(targets, counts, options.slots)}

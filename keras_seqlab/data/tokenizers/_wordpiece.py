@@ -29,6 +29,7 @@ _COVERAGE = 0.999  # the least share of a corpus's characters that its vocabular
 _STRAY = 1e-4  # up to this share of a corpus, characters of other scripts leave it to BERT's own rules
 _LATIN_ACCENTS = "(?<=\\p{Latin})\\p{Mn}+|[\ufe00-\ufe0f\U000e0100-\U000e01ef]"  # and variation selectors
 _UNSPACED_LETTER = f"[{_scripts.UNSPACED}][\\p{{M}}\uff9e\uff9f]*"
+_LONG_RUN = re.compile(f"(?<![{_scripts.UNSPACED}])[{_scripts.UNSPACED}]{{{LONGEST_WORD + 1}}}")
 # Two letters from Greek to the alphabets of Asia, or two kana.
 _FOREIGN_MERGE = re.compile("[\u0370-\u1dff\u3041-\u30ff]{2}")
 
@@ -82,12 +83,25 @@ def build_pipeline(vocabulary: Sequence[str], rules: Rules) -> tokenizers.Tokeni
 def is_plain(pipeline: tokenizers.Tokenizer) -> bool:
     """Whether `transformers.BertTokenizer`, which builds its own steps, does the same."""
     return (
-        isinstance(pipeline.normalizer, normalizers.BertNormalizer)
+        isinstance(pipeline.model, models.WordPiece)
+        and isinstance(pipeline.normalizer, normalizers.BertNormalizer)
         and pipeline.normalizer.clean_text
         and isinstance(pipeline.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
         and pipeline.model.continuing_subword_prefix == CONTINUATION
         and pipeline.model.max_input_chars_per_word == LONGEST_WORD
     )
+
+
+def warn_of_long_runs(pipeline: tokenizers.Tokenizer, texts: list[str]) -> None:
+    if isinstance(pipeline.pre_tokenizer, pre_tokenizers.BertPreTokenizer) and any(
+        not text.isascii() and _LONG_RUN.search(text) for text in texts
+    ):
+        warnings.warn(
+            f"A text has over {LONGEST_WORD} letters without a space, which this tokenizer reads as one "
+            "unknown word, as in `transformers`. Put spaces between the words, or `train` a tokenizer on "
+            "this script.",
+            stacklevel=4,
+        )
 
 
 def identity(pipeline: tokenizers.Tokenizer) -> dict[str, Any]:

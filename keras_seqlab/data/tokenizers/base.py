@@ -1,30 +1,27 @@
-"""What every tokenizer shares: encoding text, and laying out its pieces as a model's rows."""
+"""Any tokenizer: encoding text, and laying out its pieces as a model's rows."""
 
 import dataclasses
 import functools
+import itertools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from keras_seqlab import _limits
 from keras_seqlab._files import PathLike
+from keras_seqlab._hub import Source
 from keras_seqlab.data import _checks
-from keras_seqlab.data.tokenizers import _scripts, _tokenizer_files
+from keras_seqlab.data.tokenizers import _template, _tokenizer_files, _wordpiece
+from keras_seqlab.data.tokenizers._cutting import Cutter
+from keras_seqlab.data.tokenizers._template import Batch as Batch  # noqa: PLC0414
+from keras_seqlab.data.tokenizers._template import Segment as Segment  # noqa: PLC0414
 
-Batch = dict[str, np.ndarray]
-Segment = Sequence[int] | np.ndarray  # the pieces of one text, of which a row holds one or two
-
-
-class Frame(NamedTuple):
-    """The special tokens around one text of a row, by role, and the segment id that they and it get."""
-
-    before: tuple[str, ...]
-    after: tuple[str, ...]
-    segment_id: int
+_TEXTS_AT_ONCE = 4096  # an encoding with offsets takes far more room than its `Pieces`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +31,7 @@ class Pieces:
     Attributes:
         token_ids: `(pieces,)`.
         offsets: `(pieces, 2)`, each piece's start and stop, in characters of the text as it was given.
+            They leave out white space. The pieces that spell one character share its place.
         word_ids: `(pieces,)`, the word that each piece belongs to, counted from 0.
     """
 
@@ -51,16 +49,95 @@ class Pieces:
 
 
 class Tokenizer:
-    """A pipeline of `tokenizers`, and the only code that knows where a row's special tokens stand.
+    """Turns text into a model's inputs, by WordPiece, byte-level BPE or Unigram. Use `from_pretrained`.
 
-    A subclass gives `_template` and `_starts_word`, and hands its pipeline to `_adopt`.
+    Attributes:
+        vocabulary_size: The rows that an embedding needs, added tokens included.
+        pad_token_id, unk_token_id, cls_token_id, sep_token_id, mask_token_id: The ids of those tokens,
+            however they are spelled. Each is None if the tokenizer has no such token.
+        special_token_ids: Those ids and any other special ones, in order.
+
+    Example:
+        ```python
+        tokenizer = ksl.data.Tokenizer.from_pretrained("FacebookAI/roberta-base")
+        model.predict(tokenizer(["Cats purr.", "Dogs <mask>."]))
+        ```
     """
 
-    _template: tuple[Frame, Frame]  # a lone text takes the first frame, and a pair both
+    # Which of two long texts keeps the odd piece of a full row. In `transformers`, the longer one does.
+    _favours_first = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(
+            "Open a tokenizer with `Tokenizer.from_pretrained(name_or_folder)`, or make one with "
+            "`WordPieceTokenizer(vocabulary)` or `WordPieceTokenizer.train(corpus)`."
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: PathLike,
+        *,
+        revision: str | None = None,
+        lowercase: bool | None = None,
+        strip_accents: bool | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: PathLike | None = None,
+        local_files_only: bool = False,
+    ) -> Self:
+        """Loads a model's tokenizer from a folder or from the Hugging Face Hub, as `transformers` would.
+
+        It reads `tokenizer.json`, or else `vocab.txt`, or else `vocab.json` with `merges.txt`.
+
+        Args:
+            name_or_folder: A folder, or a name such as "FacebookAI/roberta-base".
+            revision: A branch, tag or commit on the Hub.
+            lowercase, strip_accents: For WordPiece: overrule the saved settings, which a bare `vocab.txt`
+                lacks.
+            subfolder: Where the files lie within the folder or the model.
+            token, cache_dir, local_files_only: As in `huggingface_hub.hf_hub_download`.
+        """
+        source = Source(name_or_folder, revision, subfolder, token, cache_dir, local_files_only)
+        tokenizer = cls.__new__(cls)
+        tokenizer._adopt(*_tokenizer_files.load(source, lowercase, strip_accents, as_bert=False))
+        return tokenizer
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Writes files that `from_pretrained` and `transformers.AutoTokenizer` both open."""
         _tokenizer_files.save(self._pipeline, self._special_tokens, folder)
+
+    def add_tokens(self, tokens: str | Iterable[str]) -> int:
+        """Adds tokens at the end of the vocabulary, in place, and returns how many ids are new.
+
+        As in `transformers`, an added token is one piece wherever its characters stand, even inside a longer
+        word. An uncased tokenizer finds it in any case. The model then needs an embedding for each new id.
+
+        Example:
+            >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] a".split())
+            >>> tokenizer.add_tokens(["kinase"])
+            1
+            >>> tokenizer("A Kinase")["token_ids"].tolist()
+            [[2, 5, 6, 3]]
+        """
+        listed, normalizer = as_list("tokens", tokens), self._pipeline.normalizer
+        if isinstance(tokens, set | frozenset):  # whose order, and so the ids, would differ between runs
+            listed.sort()
+        for token in listed:
+            if not (normalizer.normalize_str(token) if normalizer else token):
+                raise ValueError(f"`tokens` has {token!r}, which this tokenizer reads as nothing. Drop it.")
+        added = {token.content for token in self._pipeline.get_added_tokens_decoder().values()}
+        wanted = [token for token in dict.fromkeys(listed) if token not in added]
+        if known := [token for token in wanted if self._pipeline.token_to_id(token) is not None]:
+            warnings.warn(
+                f"The vocabulary already has {_checks.brief(known)}. They keep their ids, but are now cut out "
+                "of any longer word too, as in `transformers`. Add only what is not in `vocabulary`.",
+                stacklevel=2,
+            )
+        size = self.vocabulary_size
+        self._pipeline.add_tokens(wanted)
+        self._adopt(self._pipeline, self._special_tokens)
+        return self.vocabulary_size - size
 
     def __call__(
         self,
@@ -74,7 +151,7 @@ class Tokenizer:
 
         Args:
             texts: The texts. A lone string makes a batch of one.
-            pairs: A second text for each, giving `[CLS] text [SEP] pair [SEP]`.
+            pairs: A second text for each, giving `[CLS] text [SEP] pair [SEP]` or the model's like.
             sequence_length: The length to pad to on the right. By default, that of the longest row.
             truncate: Whether a row longer than `sequence_length` is cut. Otherwise it is an error.
 
@@ -84,38 +161,49 @@ class Tokenizer:
         if sequence_length is not None:
             shortest = self._num_special(1 if pairs is None else 2)
             _checks.count("sequence_length", sequence_length, minimum=shortest)
-        second = None if pairs is None else self._ids(as_list("pairs", pairs), sequence_length)
-        return self._assemble(
-            self._ids(as_list("texts", texts), sequence_length), second, sequence_length, truncate
-        )
+        first, second = as_list("texts", texts), None if pairs is None else as_list("pairs", pairs)
+        _check_pairs(first, second)
+        rows = self._encode(first, second, sequence_length)
+        return self._assemble(rows, 1 if second is None else 2, sequence_length, truncate)
 
     def tokenize(self, texts: Iterable[str]) -> list[Pieces]:
         """Cuts each text into pieces, with their offsets and words. A typed `[MASK]` stays text.
 
-        Words end at white space; each punctuation mark and Han character is a word too.
+        Words end at white space; each punctuation mark and Han character is a word too, as far as the
+        pieces part there.
         """
         checked = _checks.strings("texts", texts)
         self._warn_of(checked)
-        encodings = self._literal.encode_batch(checked, add_special_tokens=False)
-        return [
-            _pieces(found.ids, self._offsets(found, [text], [0] * len(found)), found.word_ids)
-            for text, found in zip(checked, encodings, strict=True)
-        ]
+        results = []
+        for start in range(0, len(checked), _TEXTS_AT_ONCE):
+            ids, offsets, starts_word, edges = self._cutter.texts(checked[start : start + _TEXTS_AT_ONCE])
+            results += [
+                _pieces(ids[a:b], offsets[a:b], starts_word[a:b].cumsum() - 1)
+                for a, b in itertools.pairwise(edges.tolist())
+            ]
+        return results
 
     def tokenize_words(self, sentences: Iterable[Iterable[str]]) -> list[Pieces]:
         """Like `tokenize`, for texts that are lists of words. Offsets count from the start of each word.
 
-        Every word gets at least one piece: an empty or invisible one becomes `[UNK]`.
+        Each word is read as if a space came before it. Every word gets at least one piece: an empty or
+        invisible one becomes `[UNK]`.
         """
         checked = [_checks.strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]
-        encodings = self._literal.encode_batch(checked, is_pretokenized=True, add_special_tokens=False)
-        results = []
-        for words, text in zip(checked, encodings, strict=True):
-            lost = sorted(set(range(len(words))).difference(text.word_ids))
-            ids = text.ids + [self.unk_token_id] * len(lost)
-            offsets = self._offsets(text, words, text.word_ids) + [(0, len(words[word])) for word in lost]
-            results.append(_pieces(ids, offsets, text.word_ids + lost))
-        return results
+        sizes = np.array([len(word) for words in checked for word in words], int)
+        ids, offsets, owners = self._cutter.words(checked)
+        if (lost := np.setdiff1d(np.arange(len(sizes)), owners)).size:
+            stand_in = self._cutter.marker_id if self.unk_token_id is None else self.unk_token_id
+            stand_in = self._required("unk_token", "An empty word") if stand_in is None else stand_in
+            at = owners.searchsorted(lost)
+            ids, owners = np.insert(ids, at, stand_in), np.insert(owners, at, lost)
+            offsets = np.insert(offsets, at, np.c_[0 * lost, sizes[lost]], axis=0)
+        firsts = np.cumsum([0, *map(len, checked)])
+        edges = itertools.pairwise(owners.searchsorted(firsts).tolist())
+        return [
+            _pieces(ids[a:b], offsets[a:b], owners[a:b] - first)
+            for (a, b), first in zip(edges, firsts, strict=False)
+        ]
 
     def assemble(
         self,
@@ -127,15 +215,28 @@ class Tokenizer:
     ) -> dict[str, np.ndarray]:
         """Like a direct call, for texts that are already piece ids, such as windows of `Pieces.token_ids`.
 
-        Piece `i` of a first segment lands at position `1 + i`; of a second, at `2 + len(first) + i`.
+        In BERT's row, piece `i` of a first text lands at position `1 + i`; of a second, at
+        `2 + len(first) + i`.
         """
+        first = [self._check_ids(row) for row in token_ids]
         second = None if pairs is None else [self._check_ids(row) for row in pairs]
-        return self._assemble([self._check_ids(row) for row in token_ids], second, sequence_length, truncate)
+        _check_pairs(first, second)
+        sides = [first] if second is None else [first, second]
+        return self._assemble(list(zip(*sides, strict=True)), len(sides), sequence_length, truncate)
 
     def decode(self, token_ids: Any, *, skip_special_tokens: bool = False) -> str:
         """Joins one row of ids, `(length,)`, into text. Padding is always left out."""
         kept = [index for index in self._check_ids(token_ids).tolist() if index != self.pad_token_id]
-        return self._pipeline.decode(kept, skip_special_tokens=skip_special_tokens)
+        if not isinstance(decoder := self._pipeline.decoder, decoders.ByteLevel):
+            return self._pipeline.decode(kept, skip_special_tokens=skip_special_tokens)
+        # `tokenizers` would take the letters of an added token, such as "é", for bytes.
+        added, spell = self._added, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokens = [
+            spell.pre_tokenize_str(added[index])[0][0] if index in added else self.vocabulary[index]
+            for index in kept
+            if not (skip_special_tokens and index in self.special_token_ids)
+        ]
+        return decoder.decode(tokens)
 
     def token_to_id(self, token: str) -> int:
         """Returns the id of a token spelled as in `vocabulary`, or raises a `KeyError`."""
@@ -151,7 +252,8 @@ class Tokenizer:
     @functools.cached_property
     def vocabulary(self) -> tuple[str, ...]:
         """The tokens in order of id."""
-        return tuple(self._pipeline.id_to_token(index) or "" for index in range(self.vocabulary_size))
+        spell = self._pipeline.model.id_to_token
+        return tuple(self._added.get(index) or spell(index) or "" for index in range(self.vocabulary_size))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.vocabulary_size} tokens>"
@@ -163,14 +265,13 @@ class Tokenizer:
         self._adopt(tokenizers.Tokenizer.from_str(state[0]), state[1])
 
     def _adopt(self, pipeline: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
+        """Takes a pipeline, whose post-processor gives the row, and the spelling of each role that it has."""
         ids = {role: pipeline.token_to_id(token) for role, token in special_tokens.items()}
-        if missing := [special_tokens[role] for role, index in ids.items() if index is None]:
-            raise ValueError(f"The vocabulary lacks the special tokens {missing}. Use a BERT vocabulary.")
-        self.pad_token_id: int = ids["pad_token"]
-        self.unk_token_id: int = ids["unk_token"]
-        self.cls_token_id: int = ids["cls_token"]
-        self.sep_token_id: int = ids["sep_token"]
-        self.mask_token_id: int = ids["mask_token"]
+        self.pad_token_id: int | None = ids.get("pad_token")
+        self.unk_token_id: int | None = ids.get("unk_token")
+        self.cls_token_id: int | None = ids.get("cls_token")
+        self.sep_token_id: int | None = ids.get("sep_token")
+        self.mask_token_id: int | None = ids.get("mask_token")
 
         # Some published files ask for truncation, which would cut text in silence.
         pipeline.no_truncation()
@@ -178,115 +279,144 @@ class Tokenizer:
         declared = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
         pipeline.add_special_tokens([token for token in special_tokens.values() if token not in declared])
         added = pipeline.get_added_tokens_decoder()
-        self.special_token_ids = tuple(sorted(index for index, token in added.items() if token.special))
-        self.vocabulary_size: int = max(pipeline.get_vocab().values()) + 1
-        self._pipeline = pipeline
+        self._template = _template.read(pipeline)
+        special_ids = {index for index, token in added.items() if token.special} | self._template.token_ids
+        self.special_token_ids = tuple(sorted(special_ids))
+        self.vocabulary_size: int = max(pipeline.get_vocab().values(), default=-1) + 1
+        self._pipeline, self._is_wordpiece = pipeline, isinstance(pipeline.model, models.WordPiece)
         self._special_tokens, self._special_ids = dict(special_tokens), ids
+        self._added = {index: token.content for index, token in added.items()}
+        for cached in "vocabulary", "_cutter":
+            self.__dict__.pop(cached, None)
 
     @functools.cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
-        """A copy that reads "[MASK]" as plain text. Toggling one pipeline would race between threads."""
-        pipeline = tokenizers.Tokenizer.from_str(self._pipeline.to_str())
-        pipeline.encode_special_tokens = True
-        return pipeline
+    def _cutter(self) -> Cutter:
+        return Cutter(self._pipeline)
 
-    def _literal_ids(self, texts: list[str]) -> list[list[int]]:
-        """The ids that `tokenize` gives, sooner, since no offsets are tracked."""
-        return [text.ids for text in self._literal.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def _offsets(
-        self, found: tokenizers.Encoding, texts: list[str], owners: list[int]
-    ) -> list[tuple[int, int]]:
-        """Each piece's place in `texts[owner]`. `tokenizers` leaves out the marks that it composes."""
-        offsets = found.offsets
-        if isinstance(self._pipeline.normalizer, normalizers.BertNormalizer):
-            return offsets
-        for index, ((start, stop), owner) in enumerate(zip(offsets, owners, strict=True)):
-            text, is_last = texts[owner], owners[index + 1 : index + 2] != [owner]
-            offsets[index] = (
-                start,
-                _scripts.past_marks(text, stop, len(text) if is_last else offsets[index + 1][0]),
+    def _required(self, role: str, job: str) -> int:
+        """The id of a special token, such as "mask_token", that a job cannot do without."""
+        if role not in self._special_ids:
+            raise ValueError(
+                f"{job} needs a `{role}`, and this tokenizer has none. Name one of its tokens so in its "
+                "tokenizer_config.json, or use another tokenizer."
             )
-        return offsets
+        return self._special_ids[role]
+
+    def _encode(
+        self, texts: list[str], pairs: list[str] | None, limit: int | None
+    ) -> list[Sequence[Segment]]:
+        """The pieces for each row, read far enough to be cut to `limit`."""
+        if pairs is None:
+            return [(ids,) for ids in self._ids(texts, limit)]
+        rows: list[Sequence[Segment]] = list(
+            zip(self._ids(texts, limit), self._ids(pairs, limit), strict=True)
+        )
+        if limit is not None and (limit - self._num_special(2)) % 2 and not self._favours_first:
+            for index, row in enumerate(rows):
+                if min(map(len, row)) == self._enough(limit):  # only their ends tell which is the longer
+                    rows[index] = self._ids([texts[index], pairs[index]], None)
+        return rows
 
     def _ids(self, texts: list[str], limit: int | None) -> list[list[int]]:
-        """Each text's ids. A subclass may stop anywhere past the first `limit`."""
-        self._warn_of(texts)
-        return [text.ids for text in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+        """Each text's ids. Of a text with far more than `limit` pieces, only so much is read as shows that."""
+
+        def encode(parts: list[str]) -> list[list[int]]:
+            self._warn_of(parts)
+            return [text.ids for text in self._pipeline.encode_batch_fast(parts, add_special_tokens=False)]
+
+        def start_of(text: str, size: int) -> str:
+            # In Unigram and BPE, the end of a word may change its first pieces, however long it is.
+            stop = size if self._is_wordpiece else text.find(" ", size)
+            return text if stop < 0 else text[:stop]
+
+        if limit is None:
+            return encode(texts)
+        enough = self._enough(limit)
+        size = 8 * enough
+        found = encode([start_of(text, size) for text in texts])
+        while short := [i for i, text in enumerate(texts) if len(text) > size and len(found[i]) < enough]:
+            size *= 4
+            for index, ids in zip(short, encode([start_of(texts[i], size) for i in short]), strict=True):
+                found[index] = ids
+        return [ids[:enough] for ids in found]
+
+    def _enough(self, limit: int) -> int:
+        """So many pieces that the first `limit` do not depend on a word or token that a cut has split."""
+        return limit + 2 * getattr(self._pipeline.model, "max_input_chars_per_word", _wordpiece.LONGEST_WORD)
 
     def _count(self, row: Sequence[Segment], limit: int) -> str:
         """The length of a row that came from `_ids`, for a message."""
-        return f"{self._length(row)} tokens"
+        is_cut = any(len(segment) == self._enough(limit) for segment in row)
+        return f"{'at least ' * is_cut}{self._length(row)} tokens"
 
     def _warn_of(self, texts: list[str]) -> None:
-        """Warns of texts that this kind of tokenizer reads badly."""
-
-    def _starts_word(self, token: str) -> bool:
-        """Whether a token of the vocabulary starts a word, rather than continuing one."""
-        raise NotImplementedError
+        if self._is_wordpiece:
+            _wordpiece.warn_of_long_runs(self._pipeline, texts)
 
     def _identity(self) -> dict[str, Any]:
-        """All that decides a text's rows, for the key of a cache."""
-        return {"pipeline": self._pipeline.to_str(), "template": self._template}
+        """All that decides a text's rows and words, for the key of a cache."""
+        if not self._is_wordpiece:
+            return {"pipeline": self._pipeline.to_str()}
+        # The keys of BERT's existing caches have neither of these entries.
+        identity = _wordpiece.identity(self._pipeline)
+        if (self._num_special(1), self._num_special(2)) != (2, 3):
+            identity["template"] = self._template
+        if not self._cutter.ids_show_words:
+            identity["words"] = "from the text"
+        return identity
 
     def _num_special(self, segments: int) -> int:
         """The special tokens in a row of one text, or of two."""
-        return sum(len(frame.before) + len(frame.after) for frame in self._template[:segments])
+        return len(self._template.slots(segments)) - segments
+
+    def _num_segments(self, segments: int) -> int:
+        """The segment embeddings that a row of one text, or of two, calls for."""
+        return max(slot.segment_id for slot in self._template.slots(segments)) + 1
 
     def _length(self, row: Sequence[Segment]) -> int:
         return self._num_special(len(row)) + sum(map(len, row))
 
     def _start(self, *earlier: Segment) -> int:
         """Where a text's first piece lands: in a row by itself, or after an `earlier` text."""
-        return self._length(earlier) + len(self._template[len(earlier)].before)
+        slots = self._template.slots(len(earlier) + 1)
+        last = max(place for place, slot in enumerate(slots) if slot.token_id is None)
+        return last + sum(len(text) - 1 for text in earlier)
 
     def _cls_position(self) -> int:
         """The position of the token that stands for the whole row."""
-        return self._template[0].before.index("cls_token")
+        if self._start() == 0:
+            raise ValueError(
+                "This needs rows that start with a token such as [CLS] or <s>, and this tokenizer adds none. "
+                "Use the tokenizer of an encoder."
+            )
+        return 0
 
     def _shorten(self, row: Sequence[Segment], length: int) -> list[Segment]:
-        """Drops pieces from the back of the longer text, the second on ties, until the row fits `length`."""
+        """Drops pieces from the back of the longer text, until the row fits `length`."""
         room = length - self._num_special(len(row))
         if len(row) == 1:
             return [row[0][:room]]
         first, second = row
-        first = first[: max(room - len(second), (room + 1) // 2)]
+        half = (room + (self._favours_first or len(first) > len(second))) // 2
+        first = first[: max(room - len(second), half)]
         return [first, second[: room - len(first)]]
 
     def _lay_out(self, rows: Sequence[Sequence[Segment]], length: int, fill: int | None = None) -> Batch:
         """Arrays of shape `(rows, length)`. A `fill` stands in for every special token, and for padding."""
-        ids = self._special_ids if fill is None else dict.fromkeys(self._special_ids, fill)
-        token_ids = np.full((len(rows), length), ids["pad_token"], np.int32)
-        segment_ids = np.zeros((len(rows), length), np.int32)
-        padding_mask = np.zeros((len(rows), length), bool)
-        for index, row in enumerate(rows):
-            start = 0
-            for (before, after, segment_id), segment in zip(self._template, row, strict=False):
-                first = start + len(before)
-                stop = first + len(segment)
-                token_ids[index, first:stop] = segment
-                for position, role in (*enumerate(before, start), *enumerate(after, stop)):
-                    token_ids[index, position] = ids[role]
-                segment_ids[index, start : stop + len(after)] = segment_id
-                start = stop + len(after)
-            padding_mask[index, :start] = True
-        return {"token_ids": token_ids, "segment_ids": segment_ids, "padding_mask": padding_mask}
+        padding = (self.pad_token_id or 0) if fill is None else fill
+        batch = _template.lay_out(self._template, rows, length, padding, fill)
+        if self.pad_token_id is None and not batch["padding_mask"].all():
+            self._required("pad_token", "Padding rows to one length")
+        return batch
 
     def _row(self, *segments: Segment) -> Batch:
         """The arrays of one row, without padding."""
         return {key: rows[0] for key, rows in self._lay_out([segments], self._length(segments)).items()}
 
     def _assemble(
-        self,
-        first: Sequence[Segment],
-        second: Sequence[Segment] | None,
-        length: int | None,
-        truncate: bool,
+        self, rows: list[Sequence[Segment]], segments: int, length: int | None, truncate: bool
     ) -> Batch:
-        if second is not None and len(second) != len(first):
-            raise ValueError(f"`pairs` has {len(second)} entries for {len(first)} texts. Give one for each.")
-        rows: list[Sequence[Segment]] = list(zip(*([first] if second is None else [first, second])))  # noqa: B905
-        shortest = self._num_special(1 if second is None else 2)
+        shortest = self._num_special(segments)
         if length is None:
             if truncate:
                 raise ValueError("`truncate=True` needs a `sequence_length` to cut to. Pass one.")
@@ -324,10 +454,10 @@ def as_list(name: str, texts: str | Iterable[str]) -> list[str]:
     return _checks.strings(name, [texts] if isinstance(texts, str) else texts)
 
 
-def _pieces(ids: list[int], offsets: list[tuple[int, int]], word_ids: list[int]) -> Pieces:
-    order = np.argsort(word_ids, kind="stable")
-    return Pieces(
-        token_ids=np.array(ids, np.int32)[order],
-        offsets=np.array(offsets, np.int32).reshape(-1, 2)[order],
-        word_ids=np.array(word_ids, np.int32)[order],
-    )
+def _check_pairs(first: Sequence, second: Sequence | None) -> None:
+    if second is not None and len(second) != len(first):
+        raise ValueError(f"`pairs` has {len(second)} entries for {len(first)} texts. Give one for each.")
+
+
+def _pieces(*arrays: np.ndarray) -> Pieces:
+    return Pieces(*(array.astype(np.int32) for array in arrays))

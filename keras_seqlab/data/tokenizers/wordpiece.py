@@ -3,26 +3,24 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 import tokenizers
-from tokenizers import pre_tokenizers, processors
+from tokenizers import processors
 
 from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
 from keras_seqlab.data import _checks
 from keras_seqlab.data.text.corpus import CorpusLike, as_corpus
-from keras_seqlab.data.tokenizers import _scripts, _tokenizer_files, _wordpiece
-from keras_seqlab.data.tokenizers.base import Frame, Segment, Tokenizer
+from keras_seqlab.data.tokenizers import _scripts, _template, _tokenizer_files, _wordpiece
+from keras_seqlab.data.tokenizers.base import Tokenizer
 
-_LONG_RUN = re.compile(f"(?<![{_scripts.UNSPACED}])[{_scripts.UNSPACED}]{{{_wordpiece.LONGEST_WORD + 1}}}")
 _UNSPACED_PIECE = re.compile(f"(?:##)?([{_scripts.UNSPACED}])")
-_BERT_ROW = Frame(("cls_token",), ("sep_token",), segment_id=0), Frame((), ("sep_token",), segment_id=1)
 
 
 class WordPieceTokenizer(Tokenizer):
-    """Turns text into BERT's inputs. Get one from `train`, from `from_pretrained`, or from a list of tokens.
+    """BERT's own `Tokenizer`. Get one from `train`, from `from_pretrained`, or from a list of tokens.
 
     Args:
         vocabulary: The tokens in order of id, with `[PAD]`, `[UNK]`, `[CLS]`, `[SEP]` and `[MASK]` among
@@ -42,7 +40,7 @@ class WordPieceTokenizer(Tokenizer):
         [[2, 5, 6, 3], [2, 4, 3, 0]]
     """
 
-    _template = _BERT_ROW
+    _favours_first = True  # as BERT's own code does
 
     def __init__(
         self, vocabulary: Iterable[str], *, lowercase: bool = True, strip_accents: bool | None = None
@@ -65,7 +63,7 @@ class WordPieceTokenizer(Tokenizer):
         unspaced = [
             t for t in tokens if (found := _UNSPACED_PIECE.match(t)) and _scripts.kind(found[1]) != "mark"
         ]
-        if len(unspaced) > 2 and all(map(self._starts_word, unspaced)):
+        if len(unspaced) > 2 and not any(t.startswith(_wordpiece.CONTINUATION) for t in unspaced):
             warnings.warn(
                 f"`vocabulary` has {_checks.brief(unspaced)}, but no piece that continues them, so under "
                 "BERT's rules their words are unknown. To copy a trained tokenizer, use `save_pretrained`.",
@@ -129,53 +127,13 @@ class WordPieceTokenizer(Tokenizer):
         """
         source = Source(name_or_folder, revision, subfolder, token, cache_dir, local_files_only)
         tokenizer = cls.__new__(cls)
-        tokenizer._adopt(*_tokenizer_files.load(source, lowercase=lowercase, strip_accents=strip_accents))
+        tokenizer._adopt(*_tokenizer_files.load(source, lowercase, strip_accents, as_bert=True))
         return tokenizer
 
     def _adopt(self, pipeline: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
+        if missing := [token for token in special_tokens.values() if pipeline.token_to_id(token) is None]:
+            raise ValueError(f"The vocabulary lacks the special tokens {missing}. Use a BERT vocabulary.")
+        if not _template.read(pipeline).token_ids:
+            ends = (special_tokens[role] for role in ("sep_token", "cls_token"))
+            pipeline.post_processor = processors.BertProcessing(*((t, pipeline.token_to_id(t)) for t in ends))
         super()._adopt(pipeline, special_tokens)
-        # We lay out rows ourselves; this is for other programs that read the saved file.
-        pipeline.post_processor = processors.BertProcessing(
-            (special_tokens["sep_token"], self.sep_token_id), (special_tokens["cls_token"], self.cls_token_id)
-        )
-
-    def _starts_word(self, token: str) -> bool:
-        return not token.startswith(_wordpiece.CONTINUATION)
-
-    def _identity(self) -> dict[str, Any]:
-        # The keys of existing caches name no template.
-        template = {} if self._template == _BERT_ROW else {"template": self._template}
-        return _wordpiece.identity(self._pipeline) | template
-
-    def _ids(self, texts: list[str], limit: int | None) -> list[list[int]]:
-        """Of a text with far more than `limit` pieces, only so much is read as shows that."""
-        encode = super()._ids
-        if limit is None:
-            return encode(texts, None)
-        enough = self._enough(limit)
-        size = 8 * enough
-        found = encode([text[:size] for text in texts], None)
-        while short := [i for i, text in enumerate(texts) if len(text) > size and len(found[i]) < enough]:
-            size *= 4
-            for index, ids in zip(short, encode([texts[i][:size] for i in short], None), strict=True):
-                found[index] = ids
-        return [ids[:enough] for ids in found]
-
-    def _enough(self, limit: int) -> int:
-        """So many pieces that the first `limit` do not depend on a word or token that a cut has split."""
-        return limit + 2 * self._pipeline.model.max_input_chars_per_word
-
-    def _count(self, row: Sequence[Segment], limit: int) -> str:
-        is_cut = any(len(segment) == self._enough(limit) for segment in row)
-        return "at least " * is_cut + super()._count(row, limit)
-
-    def _warn_of(self, texts: list[str]) -> None:
-        if isinstance(self._pipeline.pre_tokenizer, pre_tokenizers.BertPreTokenizer) and any(
-            not text.isascii() and _LONG_RUN.search(text) for text in texts
-        ):
-            warnings.warn(
-                f"A text has over {_wordpiece.LONGEST_WORD} letters without a space, which this tokenizer "
-                "reads as one unknown word, as in `transformers`. Put spaces between the words, or `train` a "
-                "tokenizer on this script.",
-                stacklevel=3,
-            )

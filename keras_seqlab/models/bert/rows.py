@@ -35,20 +35,21 @@ class Window:
 def check_tokenizer(tokenizer: Any, vocabulary_size: int) -> None:
     if not isinstance(tokenizer, Tokenizer):
         raise TypeError(
-            f"`tokenizer` must be a `ksl.data.WordPieceTokenizer`. Received a {type(tokenizer).__name__}. "
-            "Load it with `WordPieceTokenizer.from_pretrained`, and pass it after the texts."
+            f"`tokenizer` must be a `ksl.data.Tokenizer`. Received a {type(tokenizer).__name__}. "
+            "Load it with `Tokenizer.from_pretrained`, and pass it after the texts."
         )
     if tokenizer.vocabulary_size > vocabulary_size:
         raise ValueError(
             f"The tokenizer has {tokenizer.vocabulary_size} tokens, and the model only {vocabulary_size}. "
-            "Use the tokenizer that this model was made for."
+            "Use the tokenizer that this model was made for. After `add_tokens`, continue with "
+            "`model = model.with_vocabulary(tokenizer)`."
         )
 
 
 def row_limit(encoder: Any, tokenizer: Any, max_length: int | None, *, segments: int = 1) -> int:
     """The most tokens in a row, once it is clear that the tokenizer and such rows suit the encoder."""
     check_tokenizer(tokenizer, encoder.vocabulary_size)
-    if tokenizer._template[segments - 1].segment_id >= encoder.num_segments:
+    if 0 < encoder.num_segments < tokenizer._num_segments(segments):  # one with none ignores segment ids
         raise ValueError("This model has one segment embedding, so it cannot read pairs of texts.")
     limit, least = encoder.max_sequence_length, tokenizer._num_special(segments) + 1
     if max_length is not None and _checks.count("max_length", max_length, minimum=least) > limit:
@@ -81,8 +82,9 @@ def whole_texts(
     found: list[Row] = []
     for start in range(0, len(first), _TEXTS_AT_ONCE):
         part = slice(start, start + _TEXTS_AT_ONCE)
-        segments = [tokenizer._ids(side[part], limit) for side in (first, second) if side is not None]
-        for index, row in enumerate(zip(*segments, strict=True), start):
+        for index, row in enumerate(tokenizer._encode(first[part], second and second[part], limit), start):
+            if not tokenizer._length(row):
+                raise ValueError(f"Text {index} is empty, and this tokenizer adds no special token. Drop it.")
             if tokenizer._length(row) > limit and not truncate:
                 cut = "" if truncate is None else ", or pass `truncate=True` to drop its end"
                 raise ValueError(

@@ -12,7 +12,7 @@ from keras import ops
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
-from keras_seqlab.data import BucketedDataset, Pieces, WordPieceTokenizer
+from keras_seqlab.data import BucketedDataset, Pieces, Tokenizer
 from keras_seqlab.data._checks import brief
 from keras_seqlab.data.tokenizers.base import as_list
 from keras_seqlab.losses import TokenCrossentropy
@@ -90,7 +90,7 @@ class BertSpanExtractor(BertTask):
         questions: Iterable[str],
         passages: rows.Texts,
         answers: Iterable[tuple[int, int] | None],
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         max_length: int | None = None,
         overlap: int | None = None,
@@ -136,7 +136,7 @@ class BertSpanExtractor(BertTask):
         self,
         questions: rows.Texts,
         passages: rows.Texts,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         max_answer_length: int = 30,
         allow_no_answer: bool = False,
@@ -201,7 +201,7 @@ class BertSpanExtractor(BertTask):
         y, sample_weight = _inside_rows(y, y_pred, sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
-    def _row_limit(self, tokenizer: WordPieceTokenizer, max_length: int | None) -> int:
+    def _row_limit(self, tokenizer: Tokenizer, max_length: int | None) -> int:
         limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=2)
         return min(limit, _USUAL_LENGTH) if max_length is None else limit
 
@@ -237,7 +237,7 @@ def _inside_rows(y: Nested, logits: Nested, sample_weight: Nested) -> tuple[Nest
 def _windows(
     questions: rows.Texts,
     passages: rows.Texts,
-    tokenizer: WordPieceTokenizer,
+    tokenizer: Tokenizer,
     limit: int,
     overlap: int | None,
 ) -> tuple[list[str], list[Pieces], list[rows.Row], list[_Place]]:
@@ -276,7 +276,8 @@ def _answer_pieces(index: int, answer: Any, passage: str, pieces: Pieces) -> tup
         return None
     ends = list(answer) if isinstance(answer, Iterable) else []
     if len(ends) == 2 and all(isinstance(end, numbers.Integral) for end in ends):
-        touched = np.flatnonzero((pieces.offsets[:, 1] > ends[0]) & (pieces.offsets[:, 0] < ends[1]))
+        starts, stops = pieces.offsets.T
+        touched = np.flatnonzero((stops > ends[0]) & (starts < ends[1]) & (starts < stops))
         if touched.size and 0 <= ends[0] < ends[1] <= len(passage):
             return int(touched[0]), int(touched[-1])
     raise ValueError(
@@ -286,6 +287,13 @@ def _answer_pieces(index: int, answer: Any, passage: str, pieces: Pieces) -> tup
 
 
 def _whole_words(passage: str, pieces: Pieces, probability: float, first: int, last: int) -> Answer:
+    shown = np.flatnonzero(np.diff(pieces.offsets))  # an answer neither starts nor ends with white space
+    if not shown.size:
+        return Answer("", 0, 0, probability)
+    first = shown[min(shown.searchsorted(first), len(shown) - 1)]
+    last = max(first, last)
+    if not np.diff(pieces.offsets[last]):
+        last = shown[shown.searchsorted(last) - 1]
     whole = words.in_text(passage, pieces)
     first, last = np.searchsorted(whole.pieces.first_pieces, (first, last), side="right") - 1
     start, stop = whole.spans[first][0], whole.spans[last][1]

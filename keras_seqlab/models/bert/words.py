@@ -24,7 +24,9 @@ from keras_seqlab.data.tokenizers.base import Pieces, Tokenizer
 
 _INITIALS = re.compile(r"(?:[^\W\d_]{1,2}\.){2,}")
 _POSSESSIVE = re.compile(r"['\u2019][sS]\b")
+_SOLID = re.compile(r"\S+")
 _PARTICLES = frozenset("는를에")
+_USUAL_LINKS = frozenset({"join -", "join '", "join ."})  # for a tagger that was trained elsewhere
 _MOST_MARKS = 8  # in a row within a word, as in "://"
 _JOINER = "\u200d"  # binds the parts of an emoji
 
@@ -41,14 +43,22 @@ def in_text(text: str, pieces: Pieces, open_ended: Set[str] = frozenset({"unspac
     """The tokenizer's words. Those in the `open_ended` scripts, which may be clauses, end at each piece."""
     spans: list[Span] = []
     firsts, last_kind = np.diff(pieces.word_ids, prepend=-1) != 0, ""
+    opener = None  # the piece of white space that starts the coming word
     for index, (start, stop) in enumerate(pieces.offsets.tolist()):
+        if start == stop:
+            opener, firsts[index] = index if firsts[index] and opener is None else opener, False
+            continue
         own = kind(text[start])
         if spans and (start < spans[-1][1] or (own == "mark" and start == spans[-1][1])):
             firsts[index] = False  # a part of the letter before
+        elif opener is not None or not spans:
+            firsts[index] = True
         elif not open_ended.isdisjoint((own, last_kind)) and not text.endswith(_JOINER, 0, start):
             firsts[index] = True
         spans.append((start if firsts[index] else spans.pop()[0], past_marks(text, stop, len(text))))
         last_kind = next((k for k in map(kind, text[start:stop][::-1]) if k != "mark"), last_kind)
+        if opener is not None:
+            firsts[opener], firsts[index], opener = firsts[index], False, None
     return Words(dataclasses.replace(pieces, word_ids=np.cumsum(firsts, dtype=np.int32) - 1), spans)
 
 
@@ -110,10 +120,27 @@ def for_tagging(
         alone |= {k for k in ("space", "mark") if f"alone {k}" in habits}
     open_ended = {"unspaced"} if "run hangul" in habits else {"unspaced", "hangul"}
     found = [in_text(*parts, open_ended) for parts in zip(texts, tokenizer.tokenize(texts), strict=True)]
-    if not alone:
-        return found
-    spans = [list(_characters(text, words.spans, alone)) for text, words in zip(texts, found, strict=True)]
-    return _of_spans(texts, spans, tokenizer)
+    spans = [words.spans for words in found]
+    if tokenizer._cutter.ids_show_words:
+        if not alone:
+            return found
+        spans = [list(_characters(text, its, alone)) for text, its in zip(texts, spans, strict=True)]
+        return _of_spans(texts, spans, tokenizer)
+
+    # Here a piece depends on its neighbours: "Paris" is another after "(" than after a space, and ")." is
+    # one. So the text is cut into words as the training text was, and each is encoded by itself.
+    spans = [
+        list(_characters(text, _without_spaces(text, its), alone | {"punctuation"}))
+        for text, its in zip(texts, spans, strict=True)
+    ]
+    types = {habit.split(" ", 2)[-1]: None if habit.endswith(" O") else "" for habit in habits}
+    links = {link for link, _ in links_by_type(habits, types)} if habits else _USUAL_LINKS
+    untyped = {(link, None) for link in (*links, "lead 's")}
+    whole = [
+        [span for _, span in rejoin(text, its, [None] * len(its), untyped)]
+        for text, its in zip(texts, spans, strict=True)
+    ]
+    return [_in_parts(*both) for both in zip(_of_spans(texts, whole, tokenizer), spans, strict=True)]
 
 
 def rejoin(
@@ -127,15 +154,18 @@ def rejoin(
     while first < len(spans):
         last, has_letters = first, False
         for part in range(first, len(spans)):
-            at = spans[part][0]
+            at, stop = spans[part]
             if part > first and (at != spans[part - 1][1] or part > last + _MOST_MARKS):
                 break
-            if kind(text[at]) == "punctuation":
-                if (_link(text, at, not has_letters), types[first]) not in links:
-                    break
-            elif has_letters and part == last + 1:
+            # One piece of BPE may hold several marks, and letters after them, as "://" and "'s" do.
+            marks = list(
+                itertools.takewhile(lambda index: kind(text[index]) == "punctuation", range(at, stop))
+            )
+            if any((_link(text, index, not has_letters), types[first]) not in links for index in marks):
                 break
-            else:
+            if has_letters and part == last + 1 and not marks:
+                break
+            if not marks or any(kind(character) != "mark" for character in text[marks[-1] + 1 : stop]):
                 last, has_letters = part, True  # so punctuation at the end stays outside
         start = spans[first][0]
         for part, (_, stop) in enumerate(spans[last + 1 : last + _MOST_MARKS], last + 1):
@@ -163,6 +193,25 @@ def _characters(text: str, spans: list[Span], alone: Set[str]) -> Iterator[Span]
             before = own
         yield from itertools.pairwise([*cuts, stop])
         previous = stop
+
+
+def _without_spaces(text: str, spans: list[Span]) -> list[Span]:
+    """An added token may hold a space, which no training word does."""
+    return [found.span() for span in spans for found in _SOLID.finditer(text, *span)]
+
+
+def _in_parts(words: Words, parts: list[Span]) -> Words:
+    """Numbers the pieces of whole words by the `parts` of those words, wherever a piece starts one."""
+    pieces, spans = words.pieces, np.array(words.spans, int).reshape(-1, 2)
+    places = spans[pieces.word_ids, :1] + pieces.offsets
+    opens = np.isin(places[:, 0], [start for start, _ in parts]) & (np.diff(places[:, 0], prepend=-1) > 0)
+    opens[1:] &= places[1:, 0] >= places[:-1, 1]
+    opens[pieces.first_pieces] = True
+    places[pieces.first_pieces, 0] = spans[:, 0]
+    starts = places[opens, 0]
+    stops = np.minimum(np.append(starts[1:], spans[-1:, 1]), spans[pieces.word_ids[opens], 1])
+    numbered = dataclasses.replace(pieces, word_ids=np.cumsum(opens, dtype=np.int32) - 1)
+    return Words(numbered, list(zip(starts.tolist(), stops.tolist(), strict=True)))
 
 
 def _of_spans(texts: list[str], spans: list[list[Span]], tokenizer: Tokenizer) -> list[Words]:
