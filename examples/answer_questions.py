@@ -1,12 +1,16 @@
 """Answers questions with spans of a passage, after fine-tuning on a file in SQuAD's format if you give one.
 
 python examples/answer_questions.py --train train.json --test dev.json
+python examples/answer_questions.py --model distilbert/distilbert-base-cased-distilled-squad --test dev.json
 python examples/answer_questions.py --model output/answers --passage report.txt --ask "Who signed it?"
 """
 
 import argparse
 import json
+import re
+import string
 import sys
+from collections import Counter
 from pathlib import Path
 
 import keras
@@ -68,10 +72,25 @@ def read_squad(path: Path) -> tuple[list[str], list[str], list[list[tuple[int, i
     return questions, passages, answers
 
 
+def words_of(answer: str) -> list[str]:
+    """As SQuAD's scorer compares answers: without case, ASCII punctuation or English articles."""
+    bare = answer.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def match_and_f1(answer: str, accepted: list[str]) -> np.ndarray:
+    """SQuAD's exact match and F1 over words, each against the accepted answer that suits it best."""
+    ours, scores = words_of(answer), []
+    for theirs in map(words_of, accepted):
+        shared = (Counter(ours) & Counter(theirs)).total()
+        scores.append((ours == theirs, 2 * shared / len(ours + theirs) if ours or theirs else 1.0))
+    return np.max(scores, axis=0)
+
+
 train, test = (path and read_squad(path) for path in (args.train, args.test))
 document = args.passage and read_text(args.passage)
 keras.utils.set_random_seed(0)
-tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
+tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
 model = ksl.models.BertSpanExtractor.from_pretrained(args.model)
 options = {"max_length": args.max_length, "batch_size": args.batch_size}
 
@@ -91,11 +110,14 @@ options["allow_no_answer"] = args.allow_no_answer
 if test:
     questions, passages, answers = test
     found = model.answer(questions, passages, tokenizer, **options)
-    right = [
-        answer.text in ([passage[start:stop] for start, stop in accepted] or [""])
+    compared = [
+        (answer.text, [passage[start:stop] for start, stop in accepted] or [""])
         for answer, passage, accepted in zip(found, passages, answers, strict=True)
     ]
+    right = [text in accepted for text, accepted in compared]
     print(f"Exact answers: {np.mean(right):.1%} of {len(right):,} questions")
+    match, f1 = 100 * np.mean([match_and_f1(*pair) for pair in compared], axis=0)
+    print(f"By SQuAD's rules: exact match {match:.1f}, F1 {f1:.1f}")
 if args.ask:
     for question, answer in zip(
         args.ask, model.answer(args.ask, document, tokenizer, **options), strict=True

@@ -1,4 +1,4 @@
-"""A tokenizer with RoBERTa's rows and SentencePiece's word starts serves every job."""
+"""Tokenizers with other rows and other pieces than BERT's serve every job."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ from tokenizers import pre_tokenizers, processors
 import keras_seqlab as ksl
 from keras_seqlab import _inference
 from keras_seqlab.data.tokenizers.base import Tokenizer
+from keras_seqlab.models.bert import words
+from tests.data import tiny_tokenizers
 from tests.helpers import randomize
 
 SPECIAL = {
@@ -56,7 +58,7 @@ def test_a_pair_is_classified_with_one_segment_embedding():
     randomize(model)
     row = [S, CAT, PLURAL, DOG, END, END, PURR, ING, END]
     logits = model.predict_on_batch({"token_ids": np.array([row])})[0]
-    label = model.classify("cats dogs", TOKENIZER, pairs="purring cats", truncate=True)
+    label = model.classify("cats dogs", TOKENIZER, pairs="purring dog", truncate=True)
     assert label.name == model.labels[logits.argmax()]
     assert label.probability == pytest.approx(np.exp(logits.max()) / np.exp(logits).sum(), abs=1e-5)
 
@@ -96,3 +98,82 @@ def test_pretraining_rows_follow_the_template_and_mask_whole_words(packed, tmp_p
     assert special.tolist() == [S, END, END, END] * int(weights["nsp"].sum())
     assert set(map(tuple, y["mlm"][chosen].reshape(-1, 2))) == {(CAT, PLURAL), (DOG, PLURAL), (PURR, ING)}
     assert (np.diff(places[1].reshape(-1, 2)) == 1).all()
+
+
+@pytest.fixture(params=["roberta", "modernbert", "xlm-roberta", "mpnet"])
+def tokenizer(request, tmp_path):
+    return Tokenizer.from_pretrained(tiny_tokenizers.save(request.param, tmp_path))
+
+
+def encoder_for(tokenizer):
+    return ksl.models.BertEncoder(tokenizer.vocabulary_size, 1, 2, 8, 8, num_segments=1)
+
+
+def test_raw_text_is_encoded_as_its_training_words_were(tokenizer, monkeypatch):
+    tokenizer.add_tokens(["New York", "covid"])
+    text = "\nO'Brien  saw Anna's so-so covids (in\nParis). @anna, New York?"
+    tagged = "O'Brien/B-who saw Anna/B-who 's so-so covids/B-what ( in Paris/B-where ) . @anna/B-who , "
+    tagged += "New/B-where York/I-where ?"
+    sentence, tags = zip(*((*word.split("/"), "O")[:2] for word in tagged.split()), strict=True)
+    model = ksl.models.BertTagger(encoder_for(tokenizer), labels=sorted(set(tags)))
+    x, y = model.make_dataset([sentence], [tags], tokenizer)[0][:2]
+    length, taught = x["padding_mask"].sum(), np.where(x["word_mask"], y, model.labels.index("O"))
+
+    def outputs(_, given):
+        assert given["token_ids"][given["padding_mask"]].tolist() == x["token_ids"][0, :length].tolist()
+        return 9.0 * np.eye(len(model.labels))[taught]
+
+    monkeypatch.setattr(_inference, "outputs", outputs)
+    found = [(entity.text, entity.label) for entity in model.find_entities(text, tokenizer)]
+    assert found == [
+        ("O'Brien", "who"),
+        ("Anna", "who"),
+        ("covids", "what"),
+        ("Paris", "where"),
+        ("@anna", "who"),
+        ("New York", "where"),
+    ]
+
+
+@pytest.mark.parametrize("habits", [set(), {"alone unspaced", "alone space"}, {"join . O", "lead # B-x"}])
+def test_every_word_of_any_text_has_a_first_piece(tokenizer, habits):
+    rng = np.random.default_rng(0)
+    parts = [*"  \n.#'s(\u0301\u200d\u200b😀图ภา한", "cats", ").", "Paris", "  "]
+    texts = ["".join(rng.choice(parts, size)) for size in rng.integers(0, 9, 300)]
+    for text, found in zip(texts, words.for_tagging(texts, tokenizer, habits, None), strict=True):
+        assert len(found.spans) == len(found.pieces.first_pieces), text
+        assert (np.diff([0, *np.ravel(found.spans), len(text)]) >= 0).all(), text
+        assert all(start < stop for start, stop in found.spans), text
+
+
+def test_an_answer_is_whole_words_without_white_space(tokenizer, monkeypatch):
+    passage = "cats\n\n  Anna purrs 图 , "
+    (pieces,) = tokenizer.tokenize([passage])
+    model, found = ksl.models.BertSpanExtractor(encoder_for(tokenizer)), []
+    for index in range(len(pieces)):
+        place = tokenizer("Who", "")["token_ids"].shape[1] - 1 + index
+
+        def outputs(_, x, place=place):
+            return dict.fromkeys(("start", "end"), 9.0 * (np.indices(x["token_ids"].shape)[1] == place))
+
+        monkeypatch.setattr(_inference, "outputs", outputs)
+        found.append(model.answer("Who", passage, tokenizer).text)
+    assert list(dict.fromkeys(found)) == ["cats", "Anna", "purrs", "图", ","]
+    assert model.answer("Who", " \n ", tokenizer).text == ""
+    x, y = model.make_dataset(["Who"], [passage], [(5, 19)], tokenizer)[0]
+    taught = tokenizer.decode(x["token_ids"][0, y["start"][0] : y["end"][0] + 1])
+    assert taught.strip().lower() == "anna purrs"
+
+
+def test_a_tokenizer_of_a_far_smaller_vocabulary_is_told():
+    model = ksl.models.BertEncoder(20_000, 1, 1, 2, 2)
+    with pytest.warns(UserWarning, match="likely another model's"):
+        model.embed(["cats"], TOKENIZER)
+
+
+def test_answers_need_a_first_token(tmp_path):
+    tokenizer = Tokenizer.from_pretrained(tiny_tokenizers.save("gpt2", tmp_path))
+    with pytest.raises(ValueError, match=r"start with a token such as \[CLS\]"):
+        ksl.models.BertSpanExtractor(encoder_for(tokenizer)).make_dataset(
+            ["Who"], ["cats"], [None], tokenizer
+        )

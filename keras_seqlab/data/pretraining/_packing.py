@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_seqlab.data.pretraining._masking import into_slots
 from keras_seqlab.data.text._cache import ArrayWriter, Entry
-from keras_seqlab.data.tokenizers.base import Batch, Tokenizer
+from keras_seqlab.data.tokenizers._template import Batch
+from keras_seqlab.data.tokenizers.base import Tokenizer
 
 _OPEN_ROWS = 32  # more would pack under a percent tighter
 

@@ -164,7 +164,7 @@ def tokenize_corpus(
 
 
 def _spaced(numbered: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Puts back the space between the sentences of a document, for a tokenizer whose pieces hold it."""
+    """Puts back the space between a document's sentences, for a tokenizer whose pieces hold it."""
     document, earlier = -1, ""
     for number, sentence in numbered:
         is_spaced = number == document and not _UNSPACED_END.match(earlier[-1:])
@@ -192,7 +192,7 @@ def _groups(numbered: Iterable[tuple[int, str]]) -> Iterator[_Group]:
 
 
 def _encode(groups: Iterable[_Group], cut: Callable[[list[str]], Flat]) -> Iterator[tuple[_Group, Flat]]:
-    """Gives each group's pieces. `tokenizers` frees the interpreter, so the next group is read as it works."""
+    """Gives each group's pieces. `tokenizers` frees the interpreter, so the next is read as it works."""
     pending: collections.deque[tuple[_Group, Future[Flat]]] = collections.deque()
     with ThreadPoolExecutor(1) as thread:
         for group in groups:

@@ -20,7 +20,8 @@ from keras_seqlab.data.pretraining._options import Options, refuse_unknown
 from keras_seqlab.data.pretraining._store import PIECE, WORD, TokenStore, tokenize_corpus
 from keras_seqlab.data.text.corpus import CorpusLike, as_corpus
 from keras_seqlab.data.tokenizers._scripts import Splitter
-from keras_seqlab.data.tokenizers.base import Batch, Tokenizer
+from keras_seqlab.data.tokenizers._template import Batch
+from keras_seqlab.data.tokenizers.base import Tokenizer
 
 _SPLIT, _ORDER, _DRAWS, _PACKING = range(4)  # one random stream for each purpose
 _SETUP_OPTIONS = ("cache", "whole_words_fingerprint", "verbose")

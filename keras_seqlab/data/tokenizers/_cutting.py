@@ -1,15 +1,30 @@
 """Cutting plain text into pieces that know their characters and their words. A typed `[MASK]` stays text."""
 
+import contextlib
 import functools
 import itertools
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from keras_seqlab.data.tokenizers import _families, _scripts, _wordpiece, _words
+from keras_seqlab.data.tokenizers import _families, _scripts, _words
 from keras_seqlab.data.tokenizers._words import Flat, flatten
+
+
+@contextlib.contextmanager
+def naming_unknowns() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `tokenizers` raises nothing narrower
+        if type(error) is not Exception or "unk" not in str(error).lower():
+            raise
+        raise ValueError(
+            "A text has a character or a word that is not in the vocabulary, and this tokenizer has no "
+            f"unknown token to stand for it ({error}). Remove it, or add it with `add_tokens`."
+        ) from None
 
 
 class Cutter:
@@ -36,9 +51,14 @@ class Cutter:
     @functools.cached_property
     def reads_spaces(self) -> bool:
         """Whether a word at the start of a text gets other pieces than after a space, as in RoBERTa."""
-        alone, both = self.ids(["a", "a a"])
+        if self._is_wordpiece:
+            return False
+        tokens = map(self._source.model.id_to_token, range(self._source.get_vocab_size(False)))
+        word = next((token for token in tokens if token and token.isalnum()), "")
+        alone, both = self.ids([word, f"{word} {word}"])
         return both != alone * 2
 
+    @naming_unknowns()
     def ids(self, texts: list[str]) -> list[list[int]]:
         """The ids that `texts` gives, sooner, since no offsets are tracked."""
         return [text.ids for text in self._pipeline.encode_batch_fast(texts)]
@@ -51,6 +71,7 @@ class Cutter:
         ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
         return Flat(ids, np.zeros((0, 2), np.int32), self._opens[ids], np.cumsum([0, *map(len, rows)]))
 
+    @naming_unknowns()
     def texts(self, texts: list[str]) -> Flat:
         encodings = self._pipeline.encode_batch(texts)
         edges = np.cumsum([0, *map(len, encodings)])
@@ -64,10 +85,12 @@ class Cutter:
             starts_word &= in_text | ~(is_added | np.roll(is_added, 1))
         return Flat(ids, self._with_marks(texts, offsets, owners), starts_word, edges)
 
+    @naming_unknowns()
     def words(self, sentences: list[list[str]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each piece's id, its offsets in its word, and the index of that word among all the sentences'."""
         encodings = self._word_pipeline.encode_batch(sentences, is_pretokenized=True)
-        earlier = np.cumsum([0, *map(len, sentences)])[:-1].repeat([len(found) for found in encodings])
+        sizes = np.array([len(found) for found in encodings], int)
+        earlier = np.cumsum([0, *map(len, sentences)])[:-1].repeat(sizes)
         ids, offsets = flatten(encodings, "ids"), flatten(encodings, "offsets")
         words, owners = list(itertools.chain(*sentences)), flatten(encodings, "word_ids") + earlier
         if self._is_wordpiece:
@@ -78,7 +101,7 @@ class Cutter:
     def _opens(self) -> np.ndarray:
         """For each id, whether it starts a word."""
         vocabulary = self._pipeline.get_vocab()
-        prefix = self._pipeline.model.continuing_subword_prefix or _wordpiece.CONTINUATION
+        prefix = self._pipeline.model.continuing_subword_prefix
         opens = np.ones(max(vocabulary.values()) + 1, bool)
         opens[[index for token, index in vocabulary.items() if token.startswith(prefix)]] = False
         return opens

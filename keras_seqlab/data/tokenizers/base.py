@@ -17,9 +17,8 @@ from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
 from keras_seqlab.data import _checks
 from keras_seqlab.data.tokenizers import _template, _tokenizer_files, _wordpiece
-from keras_seqlab.data.tokenizers._cutting import Cutter
-from keras_seqlab.data.tokenizers._template import Batch as Batch  # noqa: PLC0414
-from keras_seqlab.data.tokenizers._template import Segment as Segment  # noqa: PLC0414
+from keras_seqlab.data.tokenizers._cutting import Cutter, naming_unknowns
+from keras_seqlab.data.tokenizers._template import Batch, Segment
 
 _TEXTS_AT_ONCE = 4096  # an encoding with offsets takes far more room than its `Pieces`
 
@@ -130,8 +129,8 @@ class Tokenizer:
         wanted = [token for token in dict.fromkeys(listed) if token not in added]
         if known := [token for token in wanted if self._pipeline.token_to_id(token) is not None]:
             warnings.warn(
-                f"The vocabulary already has {_checks.brief(known)}. They keep their ids, but are now cut out "
-                "of any longer word too, as in `transformers`. Add only what is not in `vocabulary`.",
+                f"The vocabulary already has {_checks.brief(known)}. They keep their ids, but are now cut "
+                "out of any longer word too, as in `transformers`. Add only what is not in `vocabulary`.",
                 stacklevel=2,
             )
         size = self.vocabulary_size
@@ -318,11 +317,13 @@ class Tokenizer:
         return rows
 
     def _ids(self, texts: list[str], limit: int | None) -> list[list[int]]:
-        """Each text's ids. Of a text with far more than `limit` pieces, only so much is read as shows that."""
+        """Each text's ids. Of one with far more than `limit` pieces, only so much is read as shows that."""
 
         def encode(parts: list[str]) -> list[list[int]]:
             self._warn_of(parts)
-            return [text.ids for text in self._pipeline.encode_batch_fast(parts, add_special_tokens=False)]
+            with naming_unknowns():
+                encodings = self._pipeline.encode_batch_fast(parts, add_special_tokens=False)
+            return [text.ids for text in encodings]
 
         def start_of(text: str, size: int) -> str:
             # In Unigram and BPE, the end of a word may change its first pieces, however long it is.

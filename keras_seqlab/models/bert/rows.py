@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ Row: TypeAlias = dict[str, np.ndarray]  # the model's inputs for one text, witho
 Texts: TypeAlias = str | Iterable[str]
 
 _TEXTS_AT_ONCE = 256  # so that a text that is too long is refused early
+_MOST_SPARE_TOKENS = 10_000  # published models round their vocabulary up by far fewer
 _SHORTEST_BATCH = 16
 _SHARED_ROW = 64  # tokens. In a longer one, attention would cost more than the padding that is saved.
 
@@ -43,6 +45,12 @@ def check_tokenizer(tokenizer: Any, vocabulary_size: int) -> None:
             f"The tokenizer has {tokenizer.vocabulary_size} tokens, and the model only {vocabulary_size}. "
             "Use the tokenizer that this model was made for. After `add_tokens`, continue with "
             "`model = model.with_vocabulary(tokenizer)`."
+        )
+    if vocabulary_size > tokenizer.vocabulary_size + _MOST_SPARE_TOKENS:
+        warnings.warn(
+            f"The tokenizer has {tokenizer.vocabulary_size} tokens and the model {vocabulary_size}, so it is "
+            "likely another model's. Load the tokenizer from where the model came.",
+            stacklevel=4,
         )
 
 

@@ -287,13 +287,11 @@ def _answer_pieces(index: int, answer: Any, passage: str, pieces: Pieces) -> tup
 
 
 def _whole_words(passage: str, pieces: Pieces, probability: float, first: int, last: int) -> Answer:
-    shown = np.flatnonzero(np.diff(pieces.offsets))  # an answer neither starts nor ends with white space
-    if not shown.size:
+    # An answer neither starts nor ends with a piece of white space.
+    if not (shown := np.flatnonzero(np.diff(pieces.offsets)).tolist()):
         return Answer("", 0, 0, probability)
-    first = shown[min(shown.searchsorted(first), len(shown) - 1)]
-    last = max(first, last)
-    if not np.diff(pieces.offsets[last]):
-        last = shown[shown.searchsorted(last) - 1]
+    first = next((index for index in shown if index >= first), shown[-1])
+    last = max(index for index in shown if index <= max(first, last))
     whole = words.in_text(passage, pieces)
     first, last = np.searchsorted(whole.pieces.first_pieces, (first, last), side="right") - 1
     start, stop = whole.spans[first][0], whole.spans[last][1]

@@ -51,10 +51,9 @@ def in_text(text: str, pieces: Pieces, open_ended: Set[str] = frozenset({"unspac
         own = kind(text[start])
         if spans and (start < spans[-1][1] or (own == "mark" and start == spans[-1][1])):
             firsts[index] = False  # a part of the letter before
-        elif opener is not None or not spans:
-            firsts[index] = True
-        elif not open_ended.isdisjoint((own, last_kind)) and not text.endswith(_JOINER, 0, start):
-            firsts[index] = True
+        else:
+            may_end = not open_ended.isdisjoint((own, last_kind)) and not text.endswith(_JOINER, 0, start)
+            firsts[index] |= may_end or opener is not None or not spans
         spans.append((start if firsts[index] else spans.pop()[0], past_marks(text, stop, len(text))))
         last_kind = next((k for k in map(kind, text[start:stop][::-1]) if k != "mark"), last_kind)
         if opener is not None:
