@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
-from keras_seqlab import _backend, _limits
+from keras_seqlab import _backend, _internals, _limits
 from keras_seqlab._types import Shape, Tensor
 
 Choice = TypeVar("Choice")
@@ -84,7 +84,7 @@ def indices(ids: Tensor, size: Any, name: str, remedy: str) -> tuple[Tensor, Ten
     if keras.backend.is_float_dtype(dtype):
         outside = ops.logical_or(outside, ops.not_equal(ids, ops.floor(ids)))
     seen = _backend.values(outside)
-    if seen is not None and seen.any():
+    if seen is not None and seen.any() and not _internals.in_symbolic_scope():
         culprit = ops.convert_to_numpy(ids)[seen][0]
         raise ValueError(f"`{name}` holds {culprit:.10g}, outside the range 0 to {size - 1}. {remedy}")
     return ops.cast(ops.where(outside, ops.zeros_like(ids), ids), "int32"), outside

@@ -257,6 +257,12 @@ def in_stateless_scope() -> bool:
         return probe.original_scope is not None
 
 
+def in_symbolic_scope() -> bool:
+    """Whether Keras only wants shapes. On PyTorch it may find them by a call on tensors of ones."""
+    with keras.SymbolicScope() as probe:
+        return probe.original_scope is not None
+
+
 def start_at_epoch(model: keras.Model, epoch: int | None) -> None:
     """From a callback, tells `fit` where to start, as Keras's own `BackupAndRestore` does."""
     model._initial_epoch = epoch

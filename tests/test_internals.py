@@ -123,6 +123,12 @@ def test_in_stateless_scope():
     assert not _internals.in_stateless_scope()
 
 
+def test_in_symbolic_scope():
+    with keras.SymbolicScope():
+        assert _internals.in_symbolic_scope()
+    assert not _internals.in_symbolic_scope()
+
+
 def test_outermost_layer():
     found = []
 

@@ -200,7 +200,7 @@ def test_a_window_may_begin_inside_an_entity_but_a_sentence_may_not():
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_it_learns_through_windows_and_empty_sentences(dtype):
     keras.utils.set_random_seed(0)
-    encoder = BertEncoder(TOKENIZER.vocabulary_size, 1, 1, 16, 8, dropout=0, dtype=dtype)
+    encoder = BertEncoder(TOKENIZER.vocabulary_size, 1, 1, 16, 8, num_segments=1, dropout=0, dtype=dtype)
     model = BertTagger(encoder, labels=BIO, recurrent=BRNN(LSTM(8, return_sequences=True)), crf=True)
     data = model.make_dataset([LONG, []], [LONG_TAGS, []], TOKENIZER, **WINDOWS)
     model.compile(ksl.optimizers.BertAdam(3e-3, head_rate_factor=10))
