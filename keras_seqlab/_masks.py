@@ -60,6 +60,13 @@ def positions(sequences: Tensor, mask: Tensor | None) -> Tensor:
     return (ops.cumsum(real, axis=1, dtype="int32") - 1) * real
 
 
+def positions_at(all_positions: Tensor, steps: Tensor | None) -> Tensor:
+    """Of (batch or 1, time) positions, those at the (batch, k) indices `steps`, or all without any."""
+    if steps is None:
+        return all_positions
+    return gather_steps(all_positions + ops.zeros_like(steps[:, :1], all_positions.dtype), steps)
+
+
 def check_steps(sequences: Tensor, steps: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """Checks a user's (batch, k) indices into the time axis. The result is that of `_checks.indices`."""
     if not _checks.shapes_agree(tuple(steps.shape), (sequences.shape[0], None)):

@@ -202,12 +202,13 @@ def may_bypass(layer: keras.Layer, inputs: Tensor) -> bool:
     return keras.ops.is_tensor(inputs) and export_on_the_stack() is None
 
 
-def affine(inputs: Tensor, kernel: Tensor, bias: Tensor, axes: int) -> Tensor:
+def affine(inputs: Tensor, kernel: Tensor, bias: Tensor | None, axes: int) -> Tensor:
     """`tensordot(inputs, kernel, axes) + bias` in the dtype of `inputs`, as one product of matrices."""
     ops, width = keras.ops, math.prod(kernel.shape[:axes])
-    parts = ops.reshape(inputs, (-1, width)), ops.reshape(kernel, (width, -1)), ops.reshape(bias, (-1,))
-    rows, matrix, vector = (ops.cast(part, inputs.dtype) for part in parts)
-    outputs = ops.add(ops.matmul(rows, matrix), vector)
+    matrix = ops.cast(ops.reshape(kernel, (width, -1)), inputs.dtype)
+    outputs = ops.matmul(ops.reshape(inputs, (-1, width)), matrix)
+    if bias is not None:
+        outputs = ops.add(outputs, ops.cast(ops.reshape(bias, (-1,)), inputs.dtype))
     return ops.reshape(outputs, (*ops.shape(inputs)[:-axes], *kernel.shape[axes:]))
 
 

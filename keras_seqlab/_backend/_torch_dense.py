@@ -14,17 +14,18 @@ _WORTH_GATHERING = 0.95  # the share of real steps
 _PIECE = 2**20  # entries of a weight that are updated together, so that their copy stays in the cache
 
 
-def affine(inputs: Tensor, kernel: Tensor, bias: Tensor, axes: int) -> Tensor:
+def affine(inputs: Tensor, kernel: Tensor, bias: Tensor | None, axes: int) -> Tensor:
     rows = inputs.flatten(-axes).flatten(0, -2)
-    matrix, vector = kernel.flatten(axes).flatten(0, -2).to(inputs.dtype), bias.flatten().to(inputs.dtype)
+    matrix = kernel.flatten(axes).flatten(0, -2).to(inputs.dtype)
+    vector = None if bias is None else bias.flatten().to(inputs.dtype)
     if _suits_onednn(rows, matrix, vector):  # on AMD's processors, it is far faster than PyTorch's own choice
         outputs = torch.ops.mkldnn._linear_pointwise.default(rows, matrix.T, vector, "none", [], "")
     else:
-        outputs = torch.addmm(vector, rows, matrix)
+        outputs = rows @ matrix if vector is None else torch.addmm(vector, rows, matrix)
     return outputs.view(inputs.shape[:-axes] + kernel.shape[axes:])
 
 
-def _suits_onednn(rows: Tensor, matrix: Tensor, vector: Tensor) -> bool:
+def _suits_onednn(rows: Tensor, matrix: Tensor, vector: Tensor | None) -> bool:
     """Its kernel has no derivatives, and no rule for `vmap` or `torch.autocast`."""
     return (
         _HAS_ONEDNN
@@ -32,7 +33,9 @@ def _suits_onednn(rows: Tensor, matrix: Tensor, vector: Tensor) -> bool:
         and rows.shape[0] * matrix.numel() >= _WORTH_ONEDNN
         and torch.backends.mkldnn.enabled
         and not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
-        and all(_is_ordinary(x) and unpack_dual(x).tangent is None for x in (rows, matrix, vector))
+        and all(
+            x is None or (_is_ordinary(x) and unpack_dual(x).tangent is None) for x in (rows, matrix, vector)
+        )
     )
 
 

@@ -32,6 +32,12 @@ class Block(keras.Layer):
         normalize_first: bool = False,
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
+        gated: bool = False,
+        rotary: bool = False,
+        rotary_base: float = 10_000.0,
+        sliding_window: int | None = None,
+        use_bias: bool = True,
+        use_attention_norm: bool = True,
         **kwargs: Any,
     ) -> None:
         settings = kwargs.pop("settings", None)
@@ -48,6 +54,8 @@ class Block(keras.Layer):
         self.normalize_first = normalize_first
         self.kernel_initializer = initializers.get(kernel_initializer)
         self.bias_initializer = initializers.get(bias_initializer)
+        self.gated, self.use_bias, self.use_attention_norm = gated, use_bias, use_attention_norm
+        self.rotary, self.rotary_base, self.sliding_window = rotary, rotary_base, sliding_window
         self.supports_masking = True
 
     def _make_self_attention(self, inputs_shape: Shape) -> None:
@@ -58,54 +66,68 @@ class Block(keras.Layer):
                 f"and width {self._width}."
             )
         _limits.check_weights(self, 2 * self._width * (2 * self._width + self.intermediate_dim))
-        self.self_attention = self._attention("self_attention", inputs_shape, inputs_shape)
-        self.self_attention_norm = _parts.norm(self, "self_attention_norm", self._width)
+        by_position = config_of(self, "rotary", "rotary_base", "sliding_window")
+        self.self_attention = self._attention("self_attention", inputs_shape, inputs_shape, **by_position)
+        self.self_attention_norm = self._norm("self_attention_norm") if self.use_attention_norm else None
 
     def _make_feed_forward(self) -> None:
+        width, inner = self._width, self.intermediate_dim
         self.intermediate_dense = self._dense(
-            "intermediate_dense", self._width, self.intermediate_dim, _export.activation(self.activation)
+            "intermediate_dense", width, inner, _export.activation(self.activation)
         )
-        self.output_dense = self._dense("output_dense", self.intermediate_dim, self._width)
-        self.feedforward_norm = _parts.norm(self, "feedforward_norm", self._width)
+        self.gated_dense = self._dense("gated_dense", width, inner) if self.gated else None
+        self.output_dense = self._dense("output_dense", inner, width)
+        self.feedforward_norm = self._norm("feedforward_norm")
         self._residual_dropout = Dropout(self.dropout, dtype=self.dtype_policy, name="dropout")
 
     def _feed_forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """Its results at padded steps mean nothing."""
-        first, second = self.intermediate_dense, self.output_dense
 
         def network(steps: Tensor) -> Tensor:
-            return project(self, second, project(self, first, steps))
+            hidden = project(self, self.intermediate_dense, steps)
+            if self.gated:
+                hidden = hidden * project(self, self.gated_dense, steps)
+            return project(self, self.output_dense, hidden)
 
-        if mask is not None and all(_parts.maps_each_step(self, dense, x) for dense in (first, second)):
+        maps = (self.intermediate_dense, self.output_dense, *[self.gated_dense] * self.gated)
+        if mask is not None and all(_parts.maps_each_step(self, dense, x) for dense in maps):
             return _backend.at_real_steps(network, x, mask)
         return network(x)
 
-    def _before(self, norm: keras.Layer, x: Tensor) -> Tensor:
-        return run(self, norm, x) if self.normalize_first else x
+    def _before(self, norm: keras.Layer | None, x: Tensor) -> Tensor:
+        return run(self, norm, x) if self.normalize_first and norm is not None else x
 
-    def _after(self, norm: keras.Layer, x: Tensor, update: Tensor, training: bool) -> Tensor:
+    def _after(self, norm: keras.Layer | None, x: Tensor, update: Tensor, training: bool) -> Tensor:
         x = x + run(self, self._residual_dropout, update, training=training)
-        return x if self.normalize_first else run(self, norm, x)
+        return x if self.normalize_first or norm is None else run(self, norm, x)
 
-    def _attention(self, name: str, query_shape: Shape, value_shape: Shape) -> MultiHeadAttention:
+    def _attention(
+        self, name: str, query_shape: Shape, value_shape: Shape, **options: Any
+    ) -> MultiHeadAttention:
         attention = MultiHeadAttention(
             self.num_heads,
             self._width // self.num_heads,
             dropout=self.attention_dropout,
+            use_bias=self.use_bias,
             kernel_initializer=clone(self.kernel_initializer),
             bias_initializer=clone(self.bias_initializer),
             dtype=self.dtype_policy,
             trainable=self.trainable,
             name=name,
+            **options,
         )
         attention.build(query_shape, value_shape)
         return attention
 
     def _dense(self, name: str, input_dim: int, units: int, activation: Any = None) -> keras.Layer:
-        bias = clone(self.bias_initializer)
-        return _parts.dense(self, name, input_dim, units, activation=activation, bias_initializer=bias)
+        bias = {"use_bias": self.use_bias, "bias_initializer": clone(self.bias_initializer)}
+        return _parts.dense(self, name, input_dim, units, activation=activation, **bias)
+
+    def _norm(self, name: str) -> keras.Layer:
+        return _parts.norm(self, name, self._width, self.use_bias)
 
     def get_config(self) -> Config:
         sizes = ("intermediate_dim", "num_heads", "dropout", "attention_dropout", "layer_norm_epsilon")
         others = ("activation", "normalize_first", "kernel_initializer", "bias_initializer")
-        return super().get_config() | _settings.record(self) | config_of(self, *sizes, *others)
+        form = ("gated", "rotary", "rotary_base", "sliding_window", "use_bias", "use_attention_norm")
+        return super().get_config() | _settings.record(self) | config_of(self, *sizes, *others, *form)

@@ -24,8 +24,8 @@ def dense(owner: keras.Layer, name: str, input_dim: int, units: int, **options: 
     return layer
 
 
-def norm(owner: keras.Layer, name: str, width: int) -> keras.Layer:
-    options = {"dtype": owner.dtype_policy, "trainable": owner.trainable, "name": name}
+def norm(owner: keras.Layer, name: str, width: int, use_bias: bool = True) -> keras.Layer:
+    options = {"center": use_bias, "dtype": owner.dtype_policy, "trainable": owner.trainable, "name": name}
     layer = keras.layers.LayerNormalization(epsilon=owner.layer_norm_epsilon, **options)
     layer.build((None, None, width))
     return layer
@@ -50,11 +50,13 @@ def run(owner: keras.Layer, layer: keras.Layer, inputs: Tensor, *args: Any, **kw
 def project(owner: keras.Layer, dense: keras.Layer, sequences: Tensor) -> Tensor:
     """`dense(sequences)` for a sublayer of `owner`, as one product of matrices. It may drop the mask."""
     axes = _summed_axes(dense) if _may_bypass(owner, dense, sequences) else 0
-    # `cache_of` runs outside its layer's call, where weights read in the dtype of whoever called it.
-    if not axes or (bias := dense.bias.value).dtype != sequences.dtype:
+    if not axes:
         return at_once(dense, sequences)
-    kernel = dense.kernel  # with LoRA, it is a sum of tensors
-    kernel = kernel.value if isinstance(kernel, keras.Variable) else kernel
+    kernel, bias = dense.kernel, None if dense.bias is None else dense.bias.value
+    kernel = kernel.value if isinstance(kernel, keras.Variable) else kernel  # with LoRA, it is a sum already
+    # `cache_of` runs outside its layer's call, where weights read in the dtype of whoever called it.
+    if (kernel if bias is None else bias).dtype != sequences.dtype:
+        return at_once(dense, sequences)
     outputs = _backend.affine(sequences, kernel, bias, axes)
     return outputs if dense.activation is None else dense.activation(outputs)
 
@@ -95,10 +97,8 @@ def _is_as_made(layer: keras.Layer) -> bool:
 
 def _summed_axes(layer: keras.Layer) -> int:
     """For a layer that is `activation(tensordot(inputs, kernel, axes) + bias)`, `axes`. Otherwise 0."""
-    if getattr(layer, "bias", None) is None:
-        return 0
     if type(layer) is keras.layers.EinsumDense and (found := _MAP_OF_EACH_STEP.fullmatch(layer.equation)):
-        return len(found[1]) if layer.bias_axes == found[2] else 0
+        return len(found[1]) if layer.bias_axes in (found[2], None) else 0
     return int(type(layer) is keras.layers.Dense)
 
 

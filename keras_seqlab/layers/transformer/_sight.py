@@ -15,6 +15,18 @@ _HIDDEN_SCORE = -1e30
 class Steps(NamedTuple):
     tensor: Tensor  # any with the axes (batch, time, ...)
     mask: Tensor | None
+    given_positions: Tensor | None = None
+
+    def positions(self) -> Tensor:
+        """(batch or 1, time). Unless they are given, they count real steps."""
+        given = self.given_positions
+        return _masks.positions(self.tensor, self.mask) if given is None else given
+
+    def following(self, cache_mask: Tensor, first: Tensor) -> "Steps":
+        """These steps, when they come after the real ones that a cache holds before the slot `first`."""
+        earlier = ops.logical_and(cache_mask, _masks.positions(cache_mask, None) < first)
+        start = ops.sum(ops.cast(earlier, "int32"), axis=1, keepdims=True)
+        return self._replace(given_positions=self.positions() + start)
 
 
 class Sight(NamedTuple):
@@ -43,9 +55,10 @@ class Sight(NamedTuple):
             return context
         return _masks.zero_padding(context, ops.swapaxes(ops.any(self.allowed, axis=-1), 1, 2))
 
-    def shown(self, weights: Tensor) -> Tensor:
+    def pairs(self) -> Tensor | None:
+        """Where a real query sees a key."""
         real = None if self.real_queries is None else self.real_queries[:, None, :, None]
-        return _masks.zero_padding(weights, all_of(self.allowed, real))
+        return all_of(self.allowed, real)
 
 
 def of(
@@ -65,8 +78,8 @@ def of(
     """
     allowed = all_of(
         None if keys.mask is None else keys.mask[:, None, None, :],
-        None if explicit is None else _four_axes(explicit, num_heads, queries.tensor, keys.tensor),
-        None if window is None else _within(window, queries, keys, first),
+        None if explicit is None else _explicit(explicit, num_heads, queries.tensor, keys.tensor),
+        None if window is None else _within(window, queries, keys),
     )
     if allowed is None:
         return Sight(None, causal, False, queries.mask, queries.mask, None)
@@ -89,23 +102,22 @@ def _causal(queries: Tensor, keys: Tensor, first: Tensor | None) -> Tensor:
     return (indices[:, :, None] >= _masks.positions(keys, None))[None]
 
 
-def _within(window: int, queries: Steps, keys: Steps, first: Tensor | None) -> Tensor:
-    """Distances count real steps. Queries that are written into a cache follow its earlier ones."""
-    places = _masks.positions(*queries)
-    if first is not None:
-        earlier = ops.logical_and(keys.mask, _masks.positions(keys.tensor, None) < first)
-        places = places + ops.sum(ops.cast(earlier, "int32"), axis=1, keepdims=True)
-    return (ops.abs(places[:, :, None] - _masks.positions(*keys)[:, None]) < window)[:, None]
+def _within(window: int, queries: Steps, keys: Steps) -> Tensor:
+    return (ops.abs(queries.positions()[:, :, None] - keys.positions()[:, None]) < window)[:, None]
 
 
-def _four_axes(explicit: Tensor, num_heads: int, query: Tensor, keys: Tensor) -> Tensor:
-    mask = _masks.as_booleans(explicit, "attention_mask")
-    mask = {2: lambda: mask[None, None], 3: lambda: mask[:, None]}.get(len(mask.shape), lambda: mask)()
+def _explicit(mask: Tensor, num_heads: int, query: Tensor, keys: Tensor) -> Tensor:
+    return four_axes("attention_mask", _masks.as_booleans(mask, "attention_mask"), num_heads, query, keys)
+
+
+def four_axes(name: str, given: Tensor, num_heads: int, query: Tensor, keys: Tensor) -> Tensor:
+    """An argument with an entry for each query and key, as (batch, heads, queries, keys) or 1 for each."""
+    pairs = {2: lambda: given[None, None], 3: lambda: given[:, None]}.get(len(given.shape), lambda: given)()
     full = (query.shape[0], num_heads, query.shape[1], keys.shape[1])
-    if not _checks.shapes_agree(tuple(None if size == 1 else size for size in mask.shape), full):
+    if not _checks.shapes_agree(tuple(None if size == 1 else size for size in pairs.shape), full):
         raise ValueError(
-            "`attention_mask` must be (queries, keys), (batch, queries, keys) or (batch, heads, queries, "
-            f"keys), where the four sizes are {full}. Received shape {tuple(explicit.shape)}. "
+            f"`{name}` must be (queries, keys), (batch, queries, keys) or (batch, heads, queries, "
+            f"keys), where the four sizes are {full}. Received shape {tuple(given.shape)}. "
             "Pass a padding mask as `value_mask`."
         )
-    return mask
+    return pairs

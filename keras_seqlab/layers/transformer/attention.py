@@ -14,7 +14,9 @@ from keras_seqlab.layers.transformer import _cache, _sight
 from keras_seqlab.layers.transformer._cache import Memory
 from keras_seqlab.layers.transformer._dropout import Dropout
 from keras_seqlab.layers.transformer._parts import project, run
-from keras_seqlab.layers.transformer._sight import Sight
+from keras_seqlab.layers.transformer._rotary import rotate
+from keras_seqlab.layers.transformer._sight import Sight, Steps
+from keras_seqlab.layers.transformer.position import one_for_each_step
 
 
 @register
@@ -38,6 +40,8 @@ class MultiHeadAttention(keras.Layer):
         activity_regularizer: Applies to the output of each linear map, at real steps.
         use_gate: Multiply each head's context by `σ(gate(query))`, where `gate` is a fifth linear map.
         seed: Seeds the dropout.
+        rotary: Use the rotary positions of Su et al. (2021). At position `t`, channels `k` and
+            `k + key_dim / 2` of a query or key turn by the angle `t / rotary_base^(2k / key_dim)`.
 
     Call arguments:
         query: (batch, queries, features).
@@ -52,6 +56,9 @@ class MultiHeadAttention(keras.Layer):
             of `attention_mask` and of the scores. With `value=None` it is only read.
         cache_index: The slot where the first step of `value` is written, and the first query's index for
             the causal mask. The new cache is returned last.
+        attention_bias: Added to the scores before the softmax, in any shape of `attention_mask`.
+        query_positions, key_positions: (batch or 1, time), for `rotary` and `sliding_window`. By default a
+            position is the count of real steps before it, those in a cache included.
 
     Returns:
         The output, (batch, queries, output width), then the scores and the new cache on request.
@@ -84,6 +91,9 @@ class MultiHeadAttention(keras.Layer):
         bias_constraint: Any = None,
         use_gate: bool = False,
         seed: int | None = None,
+        *,
+        rotary: bool = False,
+        rotary_base: float = 10_000.0,
         **kwargs: Any,
     ) -> None:
         settings = kwargs.pop("settings", None)
@@ -105,6 +115,11 @@ class MultiHeadAttention(keras.Layer):
             None if sliding_window is None else _checks.count("sliding_window", sliding_window)
         )
         self.use_gate = use_gate
+        self.rotary, self.rotary_base = rotary, float(_checks.positive("rotary_base", rotary_base))
+        if rotary and self.key_dim % 2:
+            raise ValueError(
+                f"`rotary` turns pairs of channels, so `key_dim` must be even. Received: {key_dim}"
+            )
         self.kernel_initializer = initializers.get(kernel_initializer)
         self.bias_initializer = initializers.get(bias_initializer)
         self.kernel_regularizer = regularizers.get(kernel_regularizer)
@@ -166,6 +181,10 @@ class MultiHeadAttention(keras.Layer):
         use_causal_mask: bool = False,
         cache: Named | None = None,
         cache_index: Tensor | None = None,
+        *,
+        attention_bias: Tensor | None = None,
+        query_positions: Tensor | None = None,
+        key_positions: Tensor | None = None,
     ) -> Nested:
         _export.check(self)
         self._check_inputs(query, value if key is None else key, value, cache, cache_index)
@@ -176,13 +195,25 @@ class MultiHeadAttention(keras.Layer):
             _masks.resolve(value, value_mask, name="value_mask"),
             _masks.resolve(value, key_mask, name="key_mask"),
         )
+        counted = [key_positions] if cache_index is None else [key_positions, query_positions]
+        if cache is not None and any(positions is not None for positions in counted):
+            raise ValueError(
+                "A cache counts the positions of its own steps. Leave out `key_positions`, and when you "
+                "write to it `query_positions` too."
+            )
+        asking = _steps("query_positions", query, query_mask, query_positions)
+        offered = _steps("key_positions", value, key_mask, key_positions)
         missed = None
         if cache is not None and cache_index is not None:
             cache_index = cache_index if isinstance(cache_index, int) else ops.cast(cache_index, "int32")
-            cache, missed = _cache.write(cache, cache_index, self._cache_of(value, key, key_mask))
+            if self.rotary or self.sliding_window:
+                asking, offered = (steps.following(cache["mask"], cache_index) for steps in (asking, offered))
+            cache, missed = _cache.write(cache, cache_index, self._cache_of(offered, key))
+        if cache is not None:
+            offered = Steps(cache["mask"], cache["mask"])
         sight = _sight.of(
-            _sight.Steps(query, query_mask),
-            _sight.Steps(value, key_mask) if cache is None else _sight.Steps(cache["mask"], cache["mask"]),
+            asking,
+            offered,
             attention_mask,
             num_heads=self.num_heads,
             causal=use_causal_mask,
@@ -194,11 +225,14 @@ class MultiHeadAttention(keras.Layer):
         if cache is not None:
             memory = _cache.read(cache)
         elif _backend.is_same(value, given) and key is None and sight.keys is sight.queries:
-            memory = self._project(query, query, sight.keys)  # its padding is zero already
+            memory = self._project(query, query, sight.keys, offered)  # its padding is zero already
         else:
-            memory = self._project(*_without_filler(value, key, sight.keys), sight.keys)
-        queries = self._map(self.query_dense, query, sight.real_queries)
-        context, scores = self._attend(queries, memory, sight, training, return_attention_scores)
+            memory = self._project(*_without_filler(value, key, sight.keys), sight.keys, offered)
+        queries = self._placed(self._map(self.query_dense, query, sight.real_queries), asking)
+        bias = attention_bias
+        if bias is not None:
+            bias = _sight.four_axes("attention_bias", bias, self.num_heads, query, offered.tensor)
+        context, scores = self._attend(queries, memory, sight, bias, training, return_attention_scores)
         output = self._join(sight.blank_the_blind(context), query, sight.real_queries)
 
         output = output if missed is None else _checks.nan_where(missed, output)
@@ -208,11 +242,17 @@ class MultiHeadAttention(keras.Layer):
         return tuple(results) if results[1:] else results[0]
 
     def _attend(
-        self, queries: Tensor, memory: Memory, sight: Sight, training: bool, with_scores: bool
+        self,
+        queries: Tensor,
+        memory: Memory,
+        sight: Sight,
+        bias: Tensor | None,
+        training: bool,
+        with_scores: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """Each head's context, (batch, queries, heads, depth), and on request its weights."""
         drops = training and self._weights_dropout.rate  # a kernel's own dropout would ignore the seed
-        if not (drops or with_scores):
+        if bias is None and not (drops or with_scores):
             layout = {"causal": sight.only_causal, "heads_first": memory.axes == "bhkd"}
             context = _backend.fused_attention(queries, memory.keys, memory.values, sight.allowed, **layout)
             if context is not None:
@@ -221,10 +261,12 @@ class MultiHeadAttention(keras.Layer):
         scores = _precision.einsum(
             f"bqhd,{memory.axes}->bhqk", queries / math.sqrt(self.key_dim), memory.keys
         )
+        if bias is not None:
+            scores = scores + _masks.zero_padding(ops.cast(bias, scores.dtype), sight.pairs())
         weights = ops.cast(ops.softmax(sight.hide(scores), axis=-1), self.compute_dtype)
         dropped = run(self, self._weights_dropout, weights, training=training) if drops else weights
         context = ops.einsum(f"bhqk,{memory.axes}->bqhd", dropped, memory.values)
-        return context, sight.shown(weights) if with_scores else None
+        return context, _masks.zero_padding(weights, sight.pairs()) if with_scores else None
 
     def _join(self, context: Tensor, query: Tensor, real: Tensor | None) -> Tensor:
         if self.use_gate:
@@ -246,12 +288,12 @@ class MultiHeadAttention(keras.Layer):
         self._require_built()
         value, key = ops.convert_to_tensor(value), None if key is None else ops.convert_to_tensor(key)
         _checks.sequence_shape(self, value.shape, self._widths["value"], name="`value`")
-        return self._cache_of(
-            value, key, _masks.resolve(value, _masks.attached_to(value) if mask is None else mask)
-        )
+        mask = _masks.resolve(value, _masks.attached_to(value) if mask is None else mask)
+        return self._cache_of(Steps(value, mask), key)
 
-    def _cache_of(self, value: Tensor, key: Tensor | None, mask: Tensor | None) -> Named:
-        keys, values, _ = self._project(*_without_filler(value, key, mask), mask)
+    def _cache_of(self, steps: Steps, key: Tensor | None) -> Named:
+        value, mask, _ = steps
+        keys, values, _ = self._project(*_without_filler(value, key, mask), mask, steps)
         return {
             "keys": ops.swapaxes(keys, 1, 2),
             "values": ops.swapaxes(values, 1, 2),
@@ -262,8 +304,12 @@ class MultiHeadAttention(keras.Layer):
         if not self.built:
             raise ValueError(f"'{self.name}' has no weights yet. Call or build it before making a cache.")
 
-    def _project(self, value: Tensor, key: Tensor, real: Tensor | None) -> Memory:
-        return Memory(self._map(self.key_dense, key, real), self._map(self.value_dense, value, real), "bkhd")
+    def _project(self, value: Tensor, key: Tensor, real: Tensor | None, steps: Steps) -> Memory:
+        keys = self._placed(self._map(self.key_dense, key, real), steps)
+        return Memory(keys, self._map(self.value_dense, value, real), "bkhd")
+
+    def _placed(self, heads: Tensor, steps: Steps) -> Tensor:
+        return rotate(heads, steps.positions(), self.rotary_base) if self.rotary else heads
 
     def _map(self, dense: keras.Layer, sequences: Tensor, mask: Tensor | None, gate: bool = False) -> Tensor:
         mapped = project(self, dense, sequences)
@@ -331,9 +377,17 @@ class MultiHeadAttention(keras.Layer):
             **config_of(self, "num_heads", "key_dim", "value_dim", "dropout", "use_bias", "sliding_window"),
             **config_of(self, "seed", "kernel_initializer", "kernel_regularizer", "kernel_constraint"),
             **config_of(self, "use_gate", "bias_initializer", "bias_regularizer", "bias_constraint"),
+            # Without them, the stock layer can take this config.
+            **(config_of(self, "rotary", "rotary_base") if self.rotary else {}),
             "output_shape": [*axes] if len(axes) > 1 else next(iter(axes), None),
             "activity_regularizer": regularizers.serialize(self._activity_regularizer),
         }
+
+
+def _steps(name: str, sequences: Tensor, mask: Tensor | None, positions: Tensor | None) -> Steps:
+    if positions is not None:
+        positions = _masks.zero_padding(one_for_each_step(positions, sequences, name), mask)
+    return Steps(sequences, mask, positions)
 
 
 def _without_filler(value: Tensor, key: Tensor | None, real: Tensor | None) -> tuple[Tensor, Tensor]:

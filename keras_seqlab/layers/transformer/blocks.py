@@ -10,7 +10,8 @@ from keras_seqlab._config import register
 from keras_seqlab._types import Named, Nested, Shape, Tensor
 from keras_seqlab.layers import _settings
 from keras_seqlab.layers.transformer._block import Block
-from keras_seqlab.layers.transformer._parts import norm, run
+from keras_seqlab.layers.transformer._parts import run
+from keras_seqlab.layers.transformer.position import one_for_each_step
 
 
 @register
@@ -31,13 +32,21 @@ class TransformerEncoder(Block):
         layer_norm_epsilon: Added to each variance.
         normalize_first: Use the pre-norm form. A stack of such blocks needs a layer norm at its end.
         kernel_initializer, bias_initializer: For every linear map.
+        gated: Use the feed-forward network of Shazeer (2020), `(activation(x W) * x V) U`. With two thirds
+            of the `intermediate_dim`, it has as many weights as the plain one.
+        rotary, rotary_base, sliding_window: For self-attention, as in `MultiHeadAttention`.
+        use_bias: Whether the linear maps and the norms add a bias.
+        use_attention_norm: Whether self-attention has its norm. A first pre-norm block can do without, if
+            its inputs are normalized already.
 
     Call arguments:
         inputs: (batch, time, features).
         mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
-        attention_mask, use_causal_mask, return_attention_scores: As in `MultiHeadAttention`.
+        attention_mask, attention_bias, use_causal_mask, return_attention_scores: As in `MultiHeadAttention`.
+        positions: (batch or 1, time), for `rotary` and `sliding_window`. By default they count real steps.
         output_positions: (batch, positions), indices into the time axis. Only these steps are computed and
-            returned, and they are the queries of `attention_mask`. It saves time in a model's last block.
+            returned, and they are the queries of `attention_mask` and `attention_bias`. It saves time in a
+            model's last block.
 
     Example:
         >>> tuple(ksl.layers.TransformerEncoder(64, 4)(np.ones((2, 5, 16))).shape)
@@ -60,6 +69,8 @@ class TransformerEncoder(Block):
         training: bool = False,
         *,
         inputs_mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        attention_bias: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         _export.check(self)
         _checks.sequence_shape(self, inputs.shape, self._width)
@@ -67,7 +78,7 @@ class TransformerEncoder(Block):
         x = _masks.zero_padding(inputs, mask)
 
         y = memory = self._before(self.self_attention_norm, x)
-        query_mask, outside = mask, None
+        query_mask, steps, outside = mask, None, None
         if output_positions is not None:
             if use_causal_mask:
                 raise ValueError("With `output_positions`, give the causal mask as `attention_mask`.")
@@ -86,6 +97,8 @@ class TransformerEncoder(Block):
             use_causal_mask=use_causal_mask,
             return_attention_scores=return_attention_scores,
             training=training,
+            **self._positions(inputs, mask, positions, steps),
+            **({} if attention_bias is None else {"attention_bias": attention_bias}),
         )
         y, scores = y if return_attention_scores else (y, None)
         x = self._after(self.self_attention_norm, x, y, training)
@@ -94,6 +107,15 @@ class TransformerEncoder(Block):
         x = _masks.zero_padding(self._after(self.feedforward_norm, x, y, training), query_mask)
         x = _masks.attach(x if outside is None else _checks.nan_where(outside, x), query_mask)
         return (x, scores) if return_attention_scores else x
+
+    def _positions(
+        self, inputs: Tensor, mask: Tensor | None, given: Tensor | None, queries: Tensor | None
+    ) -> Named:
+        """What attention has to be told, where it cannot count its steps' positions itself."""
+        if not (self.rotary or self.sliding_window) or (given is None and queries is None):
+            return {}
+        keys = _masks.positions(inputs, mask) if given is None else one_for_each_step(given, inputs)
+        return {"query_positions": _masks.positions_at(keys, queries), "key_positions": keys}
 
     def compute_output_shape(self, inputs_shape: Shape, output_positions_shape: Shape | None = None) -> Shape:
         return (*(output_positions_shape or inputs_shape)[:2], inputs_shape[-1])
@@ -147,7 +169,7 @@ class TransformerDecoder(Block):
         self._make_self_attention(inputs_shape)
         if memory_shape is not None:
             self.cross_attention = self._attention("cross_attention", inputs_shape, memory_shape)
-            self.cross_attention_norm = norm(self, "cross_attention_norm", self._width)
+            self.cross_attention_norm = self._norm("cross_attention_norm")
         self._make_feed_forward()
         _settings.restore(self)
 

@@ -61,7 +61,7 @@ class PositionalEncoding(keras.Layer):
             table = sinusoids(ops.arange(ops.shape(inputs)[1]), width, self.compute_dtype)
             encoding = ops.take(table, _masks.positions(inputs, mask), axis=0)
         else:
-            encoding = sinusoids(_one_for_each_step(positions, inputs), width, self.compute_dtype)
+            encoding = sinusoids(one_for_each_step(positions, inputs), width, self.compute_dtype)
         return _masks.attach(_masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask), mask)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
@@ -121,7 +121,7 @@ class LearnedPositionalEncoding(keras.Layer):
             self._check_length(inputs, mask)
             positions = _masks.positions(inputs, mask)
         else:
-            positions = _masks.zero_padding(_one_for_each_step(positions, inputs), mask)
+            positions = _masks.zero_padding(one_for_each_step(positions, inputs), mask)
         positions, outside = _checks.indices(positions, self.max_sequence_length, "positions", _TOO_LONG)
         encoding = _checks.nan_where(outside, look_up(self, positions))
         return _masks.attach(_masks.zero_padding(ops.cast(inputs, self.compute_dtype) + encoding, mask), mask)
@@ -152,12 +152,12 @@ class LearnedPositionalEncoding(keras.Layer):
         return super().get_config() | config_of(self, "max_sequence_length", "initializer")
 
 
-def _one_for_each_step(positions: Tensor, inputs: Tensor) -> Tensor:
+def one_for_each_step(positions: Tensor, inputs: Tensor, name: str = "positions") -> Tensor:
     """Any other shape would broadcast, and give many steps one position."""
     shape, (batch, time) = tuple(positions.shape), inputs.shape[:2]
     if not any(_checks.shapes_agree(shape, (rows, time)) for rows in (batch, 1)):
         raise ValueError(
-            f"`positions` needs the shape (batch or 1, time), for inputs of shape {tuple(inputs.shape)}. "
+            f"`{name}` needs the shape (batch or 1, time), for inputs of shape {tuple(inputs.shape)}. "
             f"Received shape {shape}."
         )
     return positions
