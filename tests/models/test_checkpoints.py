@@ -266,7 +266,7 @@ def tied_in_name_only(folder):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: edit_config(f, model_type="roberta"), "'roberta' model.*another architecture"),
+        (lambda f: edit_config(f, model_type="albert"), "'albert' model.*another arch.*'roberta'.*'mpnet'"),
         (lambda f: edit_config(f, model_type=None, architectures=["GPT2Model"]), "'GPT2Model' model"),
         (lambda f: edit_config(f, position_embedding_type="relative_key"), "'relative_key'.*another arch"),
         (lambda f: edit_config(f, is_decoder=True), "is_decoder=True"),

@@ -11,13 +11,15 @@ import numpy as np
 from keras_seqlab import _checks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Tensor
-from keras_seqlab.data import BucketedDataset, WordPieceTokenizer
+from keras_seqlab.data import BucketedDataset
 from keras_seqlab.data._checks import brief
 from keras_seqlab.data.batching import _class_weights
+from keras_seqlab.data.tokenizers.base import Tokenizer, as_list
 from keras_seqlab.losses import TokenCrossentropy
 from keras_seqlab.models.bert import labelled, rows
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.encoder import BertEncoder
+from keras_seqlab.models.bert.layout import Layout
 from keras_seqlab.models.bert.task import BertTask
 
 _PROBLEM_TYPES = {
@@ -35,10 +37,20 @@ class Label:
     probability: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """A passage, its `index` among those that were ranked, and its `score` for the query."""
+
+    index: int
+    text: str
+    score: float
+
+
 @register
 class BertClassifier(BertTask):
     """Labels or scores a text, or a pair of texts: `logits = dense(dropout(pooled_output))`.
 
+    The other architectures have a dense layer of their own in place of BERT's pooler.
     `compile()` supplies an optimizer for fine-tuning, and the loss and metric of the `task`:
 
         task            targets                     loss                    metric
@@ -52,6 +64,7 @@ class BertClassifier(BertTask):
         labels: The outputs' names in order of id.
         task: As above. By default "regression" for one output, and "single_label" for more.
         head_dropout: The rate before the head. By default, the encoder's.
+        pooling: "cls" reads the first token. A "modernbert" encoder also takes "mean", over the real tokens.
 
     Call arguments:
         inputs: The encoder's dictionary, as `tokenizer(texts, pairs)` returns it.
@@ -77,11 +90,15 @@ class BertClassifier(BertTask):
         labels: Iterable[str] | None = None,
         task: str | None = None,
         head_dropout: float | None = None,
+        pooling: str = "cls",
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, **kwargs)
         self.labels = labelled.names("num_classes", num_classes, labels, self)
         self.num_classes = len(self.labels)
+        self.pooling = _checks.one_of(
+            "pooling", pooling, ("cls", "mean") if self._head_entry.pooling_key else ("cls",)
+        )
         self.head_dropout = _checks.rate(
             "head_dropout", encoder.dropout if head_dropout is None else head_dropout
         )
@@ -96,15 +113,24 @@ class BertClassifier(BertTask):
             )
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
-        options = {"pooled_only": True} if self.encoder._is_unobserved(self.encoder.blocks[-1:]) else {}
-        pooled = self.encoder(inputs, training=training, **options)["pooled_output"]
+        first_only = self.pooling == "cls" and self.encoder._is_unobserved(self.encoder.blocks[-1:])
+        outputs = self.encoder(inputs, training=training, **({"pooled_only": True} if first_only else {}))
+        if self._head_entry.reads_pooler:
+            pooled = outputs["pooled_output"]
+        else:
+            pooled = outputs["cls_output"] if first_only else self._pooled(inputs, outputs["sequence_output"])
+            pooled = self._transformed(self._beside_the_pooler(pooled, outputs, training))
         return self.head(self._dropout(pooled, training=training))
+
+    def _pooled(self, inputs: Mapping[str, Tensor], sequence: Tensor) -> Tensor:
+        layout = Layout(inputs, at_mask_positions=False, pooled_only=False)
+        return layout.mean(sequence) if self.pooling == "mean" else layout.read(sequence)[0]
 
     def make_dataset(
         self,
         texts: Iterable[str],
         targets: Iterable[Any],
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         pairs: Iterable[str] | None = None,
         max_length: int | None = None,
@@ -137,7 +163,7 @@ class BertClassifier(BertTask):
     def score(
         self,
         texts: rows.Texts,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         pairs: rows.Texts | None = None,
         max_length: int | None = None,
@@ -168,7 +194,7 @@ class BertClassifier(BertTask):
     def classify(
         self,
         texts: rows.Texts,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         top_k: int | None = None,
         threshold: float = 0.5,
@@ -197,6 +223,47 @@ class BertClassifier(BertTask):
             else:
                 results.append(ranked[0])
         return results[0] if isinstance(texts, str) else results
+
+    def rank(
+        self,
+        query: str,
+        passages: Iterable[str],
+        tokenizer: Tokenizer,
+        *,
+        top_k: int | None = None,
+        label: str | int | None = None,
+        **options: Any,
+    ) -> list[Match]:
+        """The passages in order of a cross-encoder's `score` for each with the query, the best first.
+
+        Args:
+            query: One string, which is the first text of each pair.
+            passages: The texts to order. Equal scores keep their order.
+            tokenizer, **options: As in `score`.
+            top_k: How many to return. By default, all.
+            label: For a model with several outputs, the name or id of the one that means "relevant".
+
+        Example:
+            >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] purr bark".split())
+            >>> model = ksl.models.BertClassifier(ksl.models.BertEncoder(7, 1, 2, 8, 16), 1)
+            >>> (best,) = model.rank("purr", ["bark", "purr purr"], tokenizer, top_k=1)
+        """
+        if not isinstance(query, str) or isinstance(passages, str):
+            raise TypeError(
+                f"`rank` takes one query as a string, and then a list of passages. Received: {brief(query)} "
+                f"and {brief(passages)}."
+            )
+        if label is None and self.num_classes > 1:
+            raise ValueError(
+                f"This model has the outputs {brief(self.labels)}. Pass `label=` to name the one that means "
+                "a relevant passage."
+            )
+        (column,) = labelled.ids(self.labels, [0 if label is None else label], "label")
+        count = None if top_k is None else _checks.count("top_k", top_k)
+        texts = as_list("passages", passages)
+        scores = self.score([query] * len(texts), tokenizer, pairs=texts, **options)[:, column]
+        best = np.argsort(-scores, kind="stable")[:count].tolist()
+        return [Match(index, texts[index], float(scores[index])) for index in best]
 
     def _target_vector(self, target: Any, name: str) -> np.ndarray:
         is_lone = isinstance(target, str | Mapping) or not isinstance(target, Iterable)
@@ -247,13 +314,17 @@ class BertClassifier(BertTask):
 
     def get_config(self) -> Config:
         own = {"labels": list(self.labels), "head_dropout": self.head_dropout, "task": self.task}
-        return super().get_config() | own
+        pooling = {"pooling": self.pooling} if self._head_entry.pooling_key else {}
+        return super().get_config() | own | pooling
 
     @classmethod
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
         problem = checkpoint.config.get("problem_type")
         task = next((task for task, name in _PROBLEM_TYPES.items() if name == problem), None)
+        if key := checkpoint.table.heads[cls._kind].pooling_key:
+            options = {"pooling": checkpoint.config.get(key, "cls")} | options
         return labelled.head_arguments(cls._kind, checkpoint, options, task=task)
 
     def _head_config(self) -> Config:
-        return labelled.head_config(self) | {"problem_type": _PROBLEM_TYPES[self.task]}
+        pooling = {self._head_entry.pooling_key: self.pooling} if self._head_entry.pooling_key else {}
+        return labelled.head_config(self) | pooling | {"problem_type": _PROBLEM_TYPES[self.task]}

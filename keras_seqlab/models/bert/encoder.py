@@ -1,7 +1,7 @@
 """BERT's encoder."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import keras
@@ -10,17 +10,20 @@ from keras import ops
 
 from keras_seqlab import _backend, _checks, _limits, _masks
 from keras_seqlab._config import config_of, register
-from keras_seqlab._types import Config, Nested, Tensor
-from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab._types import Config, Nested, Shape, Tensor
+from keras_seqlab.data.tokenizers.base import Tokenizer
 from keras_seqlab.initializers import BertNormal, undrawn
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
 from keras_seqlab.layers.transformer._dropout import Dropout
-from keras_seqlab.layers.transformer._parts import is_unobserved, look_up, norm, run
+from keras_seqlab.layers.transformer._parts import is_unobserved, look_up, norm, project, run
 from keras_seqlab.models.base import Model
-from keras_seqlab.models.bert import exporting, keras_hub, rows
+from keras_seqlab.models.bert import exporting, growing, keras_hub, rows
 from keras_seqlab.models.bert.checkpoints import configuration, pretrained, weights
+from keras_seqlab.models.bert.checkpoints.architecture import Architecture
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.layout import Layout
+from keras_seqlab.models.bert.relative_bias import RelativeBias
+from keras_seqlab.optimizers import _depths
 
 _SIZES = {
     "tiny": (2, 128),
@@ -30,14 +33,40 @@ _SIZES = {
     "base": (12, 768),
     "large": (24, 1024),
 }
+_LORA_TARGETS = {
+    "query": ("self_attention.query_dense",),
+    "key": ("self_attention.key_dense",),
+    "value": ("self_attention.value_dense",),
+    "attention_output": ("self_attention.output_dense",),
+    "intermediate": ("intermediate_dense", "gated_dense"),
+    "output": ("output_dense",),
+}
+_OF_SOME_ARCHITECTURES = (
+    "embedding_dim",
+    "head_activation",
+    "local_attention",
+    "global_every",
+    "rotary_base",
+    "local_rotary_base",
+)
 
 
 @register
 class BertEncoder(Model):
-    """The encoder of Devlin et al. (2019):
+    """The encoder of Devlin et al. (2019), and its relatives:
 
         x = dropout(LN(token + segment + position)), then post-norm Transformer blocks
         pooled = tanh(dense(x at the first real token))
+
+    The `architecture` says what differs from that, and which heads the tasks put on top:
+
+        bert, roberta, xlm-roberta    nothing in the encoder
+        distilbert    no segments and no pooler
+        electra       no pooler, and a linear map after embeddings of another width
+        mpnet         no segments, and a learned bias on each attention score for the tokens' distance
+        modernbert    no segments, pooler or biases; rotary positions; gated pre-norm blocks, most local
+
+    Without segments, `segment_ids` are ignored. Without a pooler, `pooled` is `x` at the first real token.
 
     Args:
         vocabulary_size: The number of token ids.
@@ -49,6 +78,14 @@ class BertEncoder(Model):
         activation: The feed-forward activation. "gelu" is the exact form.
         layer_norm_epsilon: Added to each variance.
         position_initializer: By default BERT's truncated normal. `initializers.Sinusoids` helps short runs.
+        architecture: One of the names above.
+        pad_token_id: What `save_pretrained` records if it gets no tokenizer. Here masks mark the padding.
+        embedding_dim: For "electra", the embeddings' width. By default, `hidden_dim`.
+        head_activation: For "modernbert", that of the layer before each head. By default "gelu".
+        local_attention, global_every: For "modernbert", a token sees `local_attention // 2` tokens on each
+            side, and all of them in blocks 0, `global_every` and so on. By default 128 and 3.
+        rotary_base, local_rotary_base: For "modernbert", the `rotary_base` of the global and of the local
+            blocks. By default 160,000 and 10,000.
 
     Call arguments:
         inputs: A dictionary of (batch, time) arrays, as the tokenizer returns it: `token_ids`, and
@@ -59,7 +96,8 @@ class BertEncoder(Model):
         return_attention_scores: Add `attention_scores`, a list of each block's (batch, heads, time, time).
         at_mask_positions: Compute `sequence_output` only at `inputs["mask_positions"]`, (batch, positions),
             which saves most of the last block's time.
-        pooled_only: Return `pooled_output` alone, which saves that time too.
+        pooled_only: Return only `pooled_output` and the pooler's input, `cls_output`, which saves that
+            time too.
 
     Returns:
         A dictionary of `sequence_output`, (batch, time, hidden_dim), which carries the mask and is zero at
@@ -72,13 +110,13 @@ class BertEncoder(Model):
     """
 
     _kind = "encoder"
-    _model_type = "bert"
     _returns = "values"
     loading_report: weights.LoadingReport | None = None
     """After `from_pretrained`, the names of the `fresh` and the `unused` weights."""
 
     from_pretrained = classmethod(pretrained.from_pretrained)  # type: ignore[var-annotated]
     save_pretrained = pretrained.save_pretrained
+    with_vocabulary = growing.with_vocabulary
     export = exporting.export
 
     def __init__(
@@ -96,78 +134,149 @@ class BertEncoder(Model):
         activation: Any = "gelu",
         layer_norm_epsilon: float = 1e-12,
         position_initializer: Any = None,
+        architecture: str = "bert",
+        pad_token_id: int | None = None,
+        embedding_dim: int | None = None,
+        head_activation: Any = None,
+        local_attention: int | None = None,
+        global_every: int | None = None,
+        rotary_base: float | None = None,
+        local_rotary_base: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.architecture = _checks.one_of("architecture", architecture, configuration.ARCHITECTURES)
+        keys = self._table.keys
         self.vocabulary_size = _checks.count("vocabulary_size", vocabulary_size)
         self.num_layers = _checks.count("num_layers", num_layers)
         self.num_heads = _checks.count("num_heads", num_heads)
         self.hidden_dim = _checks.count("hidden_dim", hidden_dim)
         self.intermediate_dim = _checks.count("intermediate_dim", intermediate_dim)
         self.max_sequence_length = _checks.count("max_sequence_length", max_sequence_length)
-        self.num_segments = _checks.count("num_segments", num_segments)
+        self.num_segments = _checks.count("num_segments", num_segments) if "num_segments" in keys else 0
+        if num_segments not in (self.num_segments, 2):
+            raise ValueError(f"A {architecture!r} encoder has no segments. Leave out `num_segments`.")
         self.dropout = _checks.rate("dropout", dropout)
         self.attention_dropout = self.dropout if attention_dropout is None else attention_dropout
         self.activation = keras.activations.get(activation)
         self.layer_norm_epsilon = layer_norm_epsilon
         self.position_initializer = keras.initializers.get(position_initializer or BertNormal())
+        pad_token_id = configuration.usual_pad_token_id(self._table) if pad_token_id is None else pad_token_id
+        self.pad_token_id = _checks.count("pad_token_id", pad_token_id, minimum=0)
+
+        def option(name: str, value: Any, check: Callable[[str, Any], Any], default: Any = None) -> Any:
+            if name in keys:
+                return check(name, (default or keys[name][1]) if value is None else value)
+            if value is not None:
+                raise ValueError(f"A {architecture!r} encoder has no `{name}`. Received: {name}={value!r}")
+            return None
+
+        self.embedding_dim = option("embedding_dim", embedding_dim, _checks.count, hidden_dim)
+        self.head_activation = option(
+            "head_activation", head_activation, lambda _, f: keras.activations.get(f)
+        )
+        self.local_attention = option("local_attention", local_attention, _checks.count)
+        self.global_every = option("global_every", global_every, _checks.count)
+        self.rotary_base = option("rotary_base", rotary_base, _checks.positive)
+        self.local_rotary_base = option("local_rotary_base", local_rotary_base, _checks.positive)
         self._make_layers()
         self.build()
+        _depths.watch(self)
+
+    @property
+    def _table(self) -> Architecture:
+        return configuration.ARCHITECTURES[self.architecture]
 
     @classmethod
     def from_size(cls, size: str, vocabulary_size: int, **options: Any) -> Self:
-        """A new encoder of a published size. As layers x width:
+        """A new encoder of one of BERT's published sizes. As layers x width:
 
         tiny 2 x 128, mini 4 x 256, small 4 x 512, medium 8 x 512, base 12 x 768, large 24 x 1024.
+
+        The dropout and the epsilon are by default those of the `architecture`. A gated feed-forward network
+        is narrower, so that it has about as many weights.
         """
         layers, width = _SIZES[_checks.one_of("size", size, _SIZES)]
-        return cls(vocabulary_size, layers, width // 64, width, 4 * width, **options)
+        tables = configuration.ARCHITECTURES
+        table = tables[_checks.one_of("architecture", options.get("architecture", "bert"), tables)]
+        usual = {
+            name: table.keys[name][1] for name in ("dropout", "layer_norm_epsilon") if name in table.keys
+        }
+        inner = 8 * width // 3 // 32 * 32 if table.block_options.get("gated") else 4 * width
+        return cls(vocabulary_size, layers, width // 64, width, inner, **usual | options)
 
     def _make_layers(self) -> None:
-        width, dtype = self.hidden_dim, self.dtype_policy
-        tables = self.vocabulary_size + self.num_segments + self.max_sequence_length
+        """A layer that the architecture lacks is None."""
+        has, use_bias, dtype = self._table.outside_blocks, self._table.use_bias, self.dtype_policy
+        width, narrow = self.hidden_dim, self.embedding_dim or self.hidden_dim
+        tables = (
+            self.vocabulary_size
+            + self.num_segments
+            + self.max_sequence_length * ("position_embedding" in has)
+        )
         _limits.check_weights(
-            self, width * (tables + self.num_layers * (4 * width + 2 * self.intermediate_dim))
+            self, narrow * tables + width * self.num_layers * (4 * width + 2 * self.intermediate_dim)
         )
-        self.token_embedding, self.segment_embedding = (
-            kind(size, width, embeddings_initializer=BertNormal(), dtype=dtype, name=name)
-            for kind, size, name in (
-                (keras.layers.ReversibleEmbedding, self.vocabulary_size, "token_embedding"),
-                (keras.layers.Embedding, self.num_segments, "segment_embedding"),
-            )
+
+        def make(name: str, input_shape: Shape, kind: Any, *args: Any, **options: Any) -> Any:
+            if name not in has:
+                return None
+            layer = kind(*args, dtype=dtype, name=name, **options)
+            layer.build(input_shape)
+            return layer
+
+        def embedding(name: str, kind: Any, size: int) -> Any:
+            return make(name, (None, None), kind, size, narrow, embeddings_initializer=BertNormal())
+
+        def dense(name: str, input_dim: int, **options: Any) -> Any:
+            options["kernel_initializer"] = BertNormal()
+            return make(name, (None, input_dim), keras.layers.Dense, width, **options)
+
+        self.token_embedding = embedding(
+            "token_embedding", keras.layers.ReversibleEmbedding, self.vocabulary_size
         )
-        self.position_embedding = LearnedPositionalEncoding(
+        self.segment_embedding = embedding("segment_embedding", keras.layers.Embedding, self.num_segments)
+        self.position_embedding = make(
+            "position_embedding",
+            (None, None, narrow),
+            LearnedPositionalEncoding,
             self.max_sequence_length,
             initializer=self.position_initializer,
-            dtype=dtype,
-            name="position_embedding",
         )
-        self.embedding_norm = norm(self, "embedding_norm", width)
+        self.embedding_norm = norm(self, "embedding_norm", narrow, use_bias)
         self._embedding_dropout = Dropout(self.dropout, dtype=dtype, name="embedding_dropout")
-        self.blocks: list[keras.Layer] = [
-            TransformerEncoder(
-                self.intermediate_dim,
-                self.num_heads,
-                dropout=self.dropout,
-                attention_dropout=self.attention_dropout,
-                activation=self.activation,
-                layer_norm_epsilon=self.layer_norm_epsilon,
-                kernel_initializer=BertNormal(),
-                dtype=dtype,
-                name=f"block_{index}",
-            )
-            for index in range(self.num_layers)
-        ]
+        self.embedding_projection = dense("embedding_projection", narrow) if narrow != width else None
+        self.relative_bias = make("relative_bias", (None, None), RelativeBias, self.num_heads)
+        self.blocks: list[keras.Layer] = [self._block(index) for index in range(self.num_layers)]
         for block in self.blocks:
             _backend.track(self, block.name, block)
-        self.pooler = keras.layers.Dense(
-            width, activation="tanh", kernel_initializer=BertNormal(), dtype=dtype, name="pooler"
+            block.build((None, None, width))
+        self.final_norm = norm(self, "final_norm", width, use_bias) if "final_norm" in has else None
+        self.pooler = dense("pooler", width, activation="tanh")
+
+    def _block(self, index: int) -> keras.Layer:
+        options = dict(self._table.block_options)
+        if options.get("normalize_first"):
+            options["use_attention_norm"] = index > 0  # the embeddings' norm comes just before
+        if self.global_every and index % self.global_every:
+            options |= {
+                "rotary_base": self.local_rotary_base,
+                "sliding_window": self.local_attention // 2 + 1,
+            }
+        elif self.rotary_base:
+            options["rotary_base"] = self.rotary_base
+        return TransformerEncoder(
+            self.intermediate_dim,
+            self.num_heads,
+            dropout=self.dropout,
+            attention_dropout=self.attention_dropout,
+            activation=self.activation,
+            layer_norm_epsilon=self.layer_norm_epsilon,
+            kernel_initializer=BertNormal(),
+            dtype=self.dtype_policy,
+            name=f"block_{index}",
+            **options,
         )
-        for layer in (self.token_embedding, self.segment_embedding):
-            layer.build((None, None))
-        for layer in (self.position_embedding, *self.blocks):
-            layer.build((None, None, width))
-        self.pooler.build((None, width))
 
     def call(
         self,
@@ -185,9 +294,10 @@ class BertEncoder(Model):
         layout = Layout(inputs, at_mask_positions, pooled_only)
         x = self._embed(inputs, layout, training)
 
-        hidden_states, scores = [x], []
+        hidden_states, scores, placing = [x], [], self._placing(layout, None)
         for block in self.blocks:
-            queries = layout.read_positions if block is self.blocks[-1] else None
+            is_last = block is self.blocks[-1]
+            queries = layout.read_positions if is_last else None
             x = run(
                 self,
                 block,
@@ -197,17 +307,22 @@ class BertEncoder(Model):
                 output_positions=queries,
                 return_attention_scores=return_attention_scores,
                 training=training,
+                **(placing if queries is None else self._placing(layout, queries)),
             )
             if return_attention_scores:
                 x, block_scores = x
                 scores.append(block_scores)
-            if layout.mask is None and queries is None:
+            if is_normalized := is_last and "final_norm" in self._table.outside_blocks:
+                x = run(self, self.final_norm, x)  # it has no bias, so padding stays zero
+            if (layout.mask is None or is_normalized) and queries is None:
                 x = _masks.attach(x, layout.given_mask)
             hidden_states.append(x)
 
         first_tokens, sequence = layout.read(x)
-        outputs = {} if sequence is None else {"sequence_output": sequence}
-        outputs["pooled_output"] = run(self, self.pooler, first_tokens)
+        outputs = {"cls_output": first_tokens} if sequence is None else {"sequence_output": sequence}
+        outputs["pooled_output"] = (
+            first_tokens if self.pooler is None else run(self, self.pooler, first_tokens)
+        )
         if return_hidden_states:
             outputs["hidden_states"] = [
                 _masks.zero_padding(hidden_states[0], layout.mask),
@@ -216,6 +331,13 @@ class BertEncoder(Model):
         if return_attention_scores:
             outputs["attention_scores"] = scores
         return outputs
+
+    def _placing(self, layout: Layout, queries: Tensor | None) -> Config:
+        """What a block is told about positions, where attention itself depends on them."""
+        if self.relative_bias is not None:
+            keys = layout.positions()
+            return {"attention_bias": self.relative_bias(_masks.positions_at(keys, queries), keys)}
+        return {} if self.rotary_base is None else {"positions": layout.positions()}
 
     def _is_unobserved(self, blocks: Iterable[keras.Layer]) -> bool:
         """Whether nobody's code or penalty would notice other shapes in this call, or in these blocks."""
@@ -237,14 +359,17 @@ class BertEncoder(Model):
             return _checks.nan_where(outside, vectors)
 
         x = embed(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
-        x = x + embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
-        x = run(self, self.position_embedding, x, mask=layout.mask, positions=layout.packed_positions())
-        return run(self, self._embedding_dropout, run(self, self.embedding_norm, x), training=training)
+        if self.segment_embedding is not None:
+            x = x + embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
+        if self.position_embedding is not None:
+            x = run(self, self.position_embedding, x, mask=layout.mask, positions=layout.packed_positions())
+        x = run(self, self._embedding_dropout, run(self, self.embedding_norm, x), training=training)
+        return x if self.embedding_projection is None else project(self, self.embedding_projection, x)
 
     def embed(
         self,
         texts: rows.Texts,
-        tokenizer: WordPieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         pooling: str = "mean",
         normalize: bool = False,
@@ -301,17 +426,18 @@ class BertEncoder(Model):
         rank = _checks.count("rank", rank)
         alpha = rank if lora_alpha is None else _checks.positive("lora_alpha", lora_alpha)
         listed = dict.fromkeys([targets] if isinstance(targets, str) else targets)
-        table = configuration.ARCHITECTURES[self._model_type]
-        known = table.lora_targets
-        paths = [known[_checks.one_of("targets", name, known)] for name in listed or [""]]
-        slots = weights.encoder_slots(table, self)
-        if any(getattr(slot.layer, "lora_enabled", False) for slot in slots.values()):
+        named = [_LORA_TARGETS[_checks.one_of("targets", name, _LORA_TARGETS)] for name in listed or [""]]
+        paths = [path for paths in named for path in paths if path in self._table.block]
+        own = [
+            weight for slot in weights.encoder_slots(self._table, self).values() for weight in slot.weights
+        ]
+        if any(getattr(weight.layer, "lora_enabled", False) for weight in own):
             raise ValueError("This encoder has LoRA already. Save and load it to merge that, and start anew.")
         self.trainable = True  # a frozen layer would hide its new weights from training
-        for slot in slots.values():
-            slot.layer.trainable = True
-        for slot in slots.values():
-            slot.variable.trainable = False
+        for weight in own:
+            weight.layer.trainable = True
+        for weight in own:
+            weight.variable.trainable = False
         for block in self.blocks:
             for path in paths:
                 operator.attrgetter(path)(block).enable_lora(rank, lora_alpha=alpha)
@@ -353,4 +479,5 @@ class BertEncoder(Model):
         sizes = ("vocabulary_size", "num_layers", "num_heads", "hidden_dim", "intermediate_dim")
         positions = ("max_sequence_length", "position_initializer", "num_segments")
         others = ("dropout", "attention_dropout", "layer_norm_epsilon", "activation")
-        return super().get_config() | config_of(self, *sizes, *positions, *others)
+        kind = ("architecture", "pad_token_id", *(n for n in _OF_SOME_ARCHITECTURES if n in self._table.keys))
+        return super().get_config() | config_of(self, *sizes, *positions, *others, *kind)

@@ -51,6 +51,11 @@ def encoder_arguments(backbone: Any) -> Config:
 
 
 def backbone_like(encoder: Any) -> Any:
+    if encoder.architecture != "bert":
+        raise ValueError(
+            f"Only a BERT becomes a KerasHub backbone, and this encoder is a {encoder.architecture!r}. "
+            "Export it with `save_pretrained` instead."
+        )
     activation, epsilon = configuration.activation_name(encoder.activation), encoder.layer_norm_epsilon
     if activation not in ("gelu", "gelu_new"):
         raise ValueError(
@@ -78,9 +83,7 @@ def copy(source: Any, target: Any) -> None:
 def _slots(model: Any) -> dict[str, weights.Slot]:
     if not isinstance(model, _backbone_class()):
         return weights.encoder_slots(BERT, model)
-    found = weights.slots(
-        model, {_LAYERS[path]: name for path, name in (BERT.embeddings | BERT.pooler).items()}
-    )
+    found = weights.slots(model, {_LAYERS[path]: name for path, name in BERT.outside_blocks.items()})
     names = {_BLOCK_LAYERS[path]: name for path, name in BERT.block.items()}
     for index, block in enumerate(model.transformer_layers):
         found |= weights.slots(block, names, BERT.block_prefix.format(index))

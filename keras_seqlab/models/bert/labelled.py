@@ -12,7 +12,6 @@ from keras_seqlab import _checks, _limits
 from keras_seqlab._types import Config
 from keras_seqlab.data._checks import brief, strings
 from keras_seqlab.models.bert.checkpoints import weights
-from keras_seqlab.models.bert.checkpoints.configuration import ARCHITECTURES
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 
 COUNT_ARGUMENTS = {"classifier": "num_classes", "tagger": "num_tags"}  # by `_kind`
@@ -70,18 +69,15 @@ def head_arguments(kind: str, checkpoint: Checkpoint, options: Config, **if_kept
         labels = stored or _numbered(2)  # two, as in `transformers`
     labels = names(COUNT_ARGUMENTS[kind], count, labels)
     defaults = if_kept if stored and len(stored) == len(labels) else {}
-    return {
-        "head_dropout": config.get(checkpoint.table.head_dropout_key),
-        **defaults,
-        **options,
-        "labels": labels,
-    }
+    key = checkpoint.table.heads[kind].dropout_key
+    return {"head_dropout": key and config.get(*key), **defaults, **options, "labels": labels}
 
 
 def load(model: Any, slots: dict[str, weights.Slot], checkpoint: Checkpoint) -> weights.LoadingReport:
     """As `weights.load`. The head is taken only if it is of this kind and size."""
     stored, head = _stored(model._kind, checkpoint), _tensors(model._kind, checkpoint)
-    if stored is None or len(stored) != len(model.labels):
+    reads_another_layer = getattr(model, "recurrent", None) is not None
+    if stored is None or len(stored) != len(model.labels) or reads_another_layer:
         return weights.load(slots, checkpoint, skip=head)
     report = weights.load(slots, checkpoint)
     if sorted(stored) == sorted(model.labels):
@@ -97,13 +93,16 @@ def load(model: Any, slots: dict[str, weights.Slot], checkpoint: Checkpoint) -> 
 
 
 def head_config(model: Any) -> Config:
-    # None follows the encoder's rate, also where that is overruled on loading.
-    rate = None if model.head_dropout == model.encoder.dropout else model.head_dropout
-    return {
+    config: Config = {
         "id2label": dict(enumerate(model.labels)),
         "label2id": {label: index for index, label in enumerate(model.labels)},
-        ARCHITECTURES[model.encoder._model_type].head_dropout_key: rate,
     }
+    if dropout_key := model._head_entry.dropout_key:
+        key, default = dropout_key
+        # None follows the encoder's rate, also where that is overruled on loading.
+        follows = default is None and model.head_dropout == model.encoder.dropout
+        config[key] = None if follows else model.head_dropout
+    return config
 
 
 def _tensors(kind: str, checkpoint: Checkpoint) -> tuple[str, str]:
@@ -114,11 +113,7 @@ def _tensors(kind: str, checkpoint: Checkpoint) -> tuple[str, str]:
 def _stored(kind: str, checkpoint: Checkpoint) -> tuple[str, ...] | None:
     """The labels of the checkpoint's head, if it has one of this kind."""
     table, config, (kernel, _) = checkpoint.table, checkpoint.config, _tensors(kind, checkpoint)
-    own = table.heads[kind]
-    namesakes = {
-        head.class_name for head in table.heads.values() if head != own and head.layers == own.layers
-    }
-    if kernel not in checkpoint.shapes or namesakes.intersection(config.get("architectures") or []):
+    if kernel not in checkpoint.shapes or checkpoint.foreign_head(kind):
         return None
     shape = checkpoint.shapes[kernel]
     checkpoint.check_shape(kernel, (shape[0] if shape else 1, config.get(*table.keys["hidden_dim"])))

@@ -24,7 +24,7 @@ class Layout:
 
     def __init__(self, inputs: Mapping[str, Tensor], at_mask_positions: bool, pooled_only: bool) -> None:
         _check_inputs(inputs)
-        token_ids = inputs["token_ids"]
+        token_ids = self._token_ids = inputs["token_ids"]
         mask = self.given_mask = _masks.resolve(token_ids, inputs.get("padding_mask"), name="padding_mask")
         self.mask = None if mask is None or _backend.is_plainly_full(mask) else mask
         self._example_ids = inputs.get("example_ids")
@@ -62,6 +62,24 @@ class Layout:
         if self.mask is not None:
             earlier = ops.logical_and(earlier, self.mask[:, None])
         return ops.sum(ops.cast(earlier, "int32"), axis=-1)
+
+    def positions(self) -> Tensor:
+        """Each token's place among the real ones of its example: (batch or 1, time)."""
+        packed = self.packed_positions()
+        return _masks.positions(self._token_ids, self.mask) if packed is None else packed
+
+    def mean(self, sequence: Tensor) -> Tensor:
+        """The mean over the real tokens of each example that is pooled."""
+        positions, outside = self._pooled
+        own = self.attention_mask(positions)
+        real = ops.ones_like(self._token_ids, "bool") if self.mask is None else self.mask
+        if own is None:
+            own = ops.ones_like(positions, "bool")[:, :, None]
+        shares = ops.cast(ops.logical_and(own, real[:, None]), "float32")
+        shares = shares / ops.maximum(ops.sum(shares, axis=-1, keepdims=True), 1)
+        means = ops.cast(ops.matmul(shares, ops.cast(sequence, "float32")), sequence.dtype)
+        means = _checks.nan_where(outside, means)
+        return means if self._pools_several else means[:, 0]
 
     def read(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
         """Splits the last block's output into the tokens to pool and the sequence output, if any."""

@@ -1,6 +1,7 @@
 """BERT with its two pretraining heads."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from keras import ops
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Tensor
-from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab.data.tokenizers.base import Tokenizer
 from keras_seqlab.layers import MaskedLMHead, NextSentenceHead
 from keras_seqlab.losses import TokenCrossentropy
 from keras_seqlab.models.bert import rows
@@ -23,7 +24,7 @@ from keras_seqlab.optimizers import BertAdam
 
 @dataclasses.dataclass(frozen=True)
 class Guess:
-    """A token that may stand at a `[MASK]`, spelled as in the vocabulary, and its probability there."""
+    """A token that may stand at a `[MASK]`, without a mark for the space before it, and its probability."""
 
     token: str
     token_id: int
@@ -59,6 +60,8 @@ class BertPretrainer(BertTask):
         ((1, 1, 100), (1, 2))
     """
 
+    _kind = "masked_lm"
+
     def __init__(
         self,
         encoder: BertEncoder,
@@ -69,9 +72,12 @@ class BertPretrainer(BertTask):
     ) -> None:
         super().__init__(encoder, **kwargs)
         self.next_sentence = next_sentence
+        if next_sentence and "pretrainer" in encoder._table.heads:
+            self._kind = "pretrainer"
         self.mlm_head = MaskedLMHead(
             encoder.token_embedding,
-            activation=encoder.activation,
+            activation=self._head_activation(),
+            use_bias=encoder._table.use_bias,
             layer_norm_epsilon=encoder.layer_norm_epsilon,
             dtype=self.dtype_policy,
             name="mlm_head",
@@ -97,12 +103,13 @@ class BertPretrainer(BertTask):
         }
 
     def fill_mask(
-        self, texts: rows.Texts, tokenizer: WordPieceTokenizer, *, top_k: int = 5, batch_size: int = 32
+        self, texts: rows.Texts, tokenizer: Tokenizer, *, top_k: int = 5, batch_size: int = 32
     ) -> Any:
         """The likeliest tokens for each `[MASK]`. Several masks in a text are predicted independently.
 
         Args:
-            texts: A string with one `[MASK]` or more, or several such strings.
+            texts: A string with one mask or more, or several such strings. Write the tokenizer's own, such as
+                `[MASK]` or RoBERTa's `<mask>`.
             tokenizer: The model's tokenizer.
             top_k: How many guesses to give for a mask.
             batch_size: Texts that run together.
@@ -120,19 +127,20 @@ class BertPretrainer(BertTask):
         """
         top_k = _checks.count("top_k", top_k)
         limit = rows.row_limit(self.encoder, tokenizer, None)
+        mask_id = tokenizer._required("mask_token", "`fill_mask`")
         inputs = rows.whole_texts(tokenizer, texts, None, limit, truncate=None)
         for index, row in enumerate(inputs):
-            is_mask = row["token_ids"] == tokenizer.mask_token_id
+            is_mask = row["token_ids"] == mask_id
             row["mask_positions"] = np.flatnonzero(is_mask).astype("int32")
             if not row["mask_positions"].size:
-                mask = tokenizer.id_to_token(tokenizer.mask_token_id)
+                mask = tokenizer.id_to_token(mask_id)
                 raise ValueError(f"Text {index} has no {mask}. Write it, just so, where a token is missing.")
         results: list[list[list[Guess]]] = [[] for _ in inputs]
         for index, logits in rows.predict(self, inputs, batch_size, limit):
             for chances in rows.softmax(logits["mlm"][: len(inputs[index]["mask_positions"])]):
                 # Some models have spare rows past the tokenizer's vocabulary.
                 best = np.argsort(-chances[: tokenizer.vocabulary_size], kind="stable")[:top_k].tolist()
-                results[index].append([Guess(tokenizer.vocabulary[i], i, float(chances[i])) for i in best])
+                results[index].append([Guess(_spelling(tokenizer, i), i, float(chances[i])) for i in best])
         return results[0] if isinstance(texts, str) else results
 
     def _compile_defaults(self) -> Config:
@@ -174,9 +182,14 @@ class BertPretrainer(BertTask):
     def get_config(self) -> Config:
         return {**super().get_config(), "next_sentence": self.next_sentence}
 
-    @property
-    def _kind(self) -> str:  # type: ignore[override]
-        return "pretrainer" if self.next_sentence else "masked_lm"
+    def _head_config(self) -> Config:
+        if self.next_sentence and self._kind == "masked_lm":
+            warnings.warn(
+                f"A {self.encoder.architecture!r} checkpoint has no next-sentence head, so this one holds "
+                "the encoder and the MLM head alone. `model.save` keeps both heads.",
+                stacklevel=3,
+            )
+        return {}
 
     @classmethod
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:
@@ -187,9 +200,17 @@ class BertPretrainer(BertTask):
                 "and `BertPretrainer` always scores tokens with the embedding table. The other BERT classes "
                 "can load it."
             )
+        if "pretrainer" not in table.heads:
+            return {"next_sentence": False} | options
         names = table.heads["pretrainer"].layers
         has_mlm, has_nsp = names["mlm_head.bias"] in stored, f"{names['nsp_head.dense']}.bias" in stored
         return {"next_sentence": has_nsp or not has_mlm} | options
+
+
+def _spelling(tokenizer: Tokenizer, token_id: int) -> str:
+    """A token that is white space, or only a part of a character, is spelled as in the vocabulary."""
+    text = tokenizer.decode([token_id]).strip()
+    return text if text and "\ufffd" not in text else tokenizer.vocabulary[token_id]
 
 
 def _log_frequencies(token_counts: np.ndarray, vocabulary_size: int) -> np.ndarray:

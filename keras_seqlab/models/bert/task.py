@@ -5,12 +5,13 @@ from typing import Any, Self
 
 import keras
 
-from keras_seqlab import _masks
+from keras_seqlab import _export, _masks
 from keras_seqlab._types import Config, Tensor
 from keras_seqlab.initializers import BertNormal
 from keras_seqlab.models.base import Model
-from keras_seqlab.models.bert import exporting
+from keras_seqlab.models.bert import exporting, growing
 from keras_seqlab.models.bert.checkpoints import pretrained
+from keras_seqlab.models.bert.checkpoints.architecture import Head
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.checkpoints.weights import LoadingReport
 from keras_seqlab.models.bert.encoder import BertEncoder
@@ -28,6 +29,7 @@ class BertTask(Model):
 
     from_pretrained = classmethod(pretrained.from_pretrained)  # type: ignore[var-annotated]
     save_pretrained = pretrained.save_pretrained
+    with_vocabulary = growing.with_vocabulary
     export = exporting.export
 
     def __init__(self, encoder: BertEncoder, **kwargs: Any) -> None:
@@ -36,18 +38,60 @@ class BertTask(Model):
         kwargs.setdefault("dtype", encoder.dtype_policy)
         super().__init__(**kwargs)
         self.encoder = encoder
+        # Some architectures have these layers between the encoder and a linear head.
+        self._transform: Any = None
+        self._transform_norm: Any = None
+        use_bias, dtype = encoder._table.use_bias, self.dtype_policy
+        if "_transform" in self._head_entry.layers:
+            self._transform = keras.layers.Dense(
+                encoder.hidden_dim,
+                _export.activation(self._head_activation()),
+                use_bias,
+                BertNormal(),
+                dtype=dtype,
+                name="transform",
+            )
+            self._transform.build((None, encoder.hidden_dim))
+        if "_transform_norm" in self._head_entry.layers:
+            self._transform_norm = keras.layers.LayerNormalization(
+                epsilon=encoder.layer_norm_epsilon, center=use_bias, dtype=dtype, name="transform_norm"
+            )
+            self._transform_norm.build((None, None, encoder.hidden_dim))
+
+    @property
+    def _head_entry(self) -> Head:
+        heads = self.encoder._table.heads
+        return heads.get(self._kind, heads["encoder"])
+
+    def _head_activation(self) -> Any:
+        return keras.activations.get(
+            self._head_entry.activation or self.encoder.head_activation or self.encoder.activation
+        )
+
+    def _transformed(self, vectors: Tensor) -> Tensor:
+        vectors = vectors if self._transform is None else self._transform(vectors)
+        if self._transform_norm is None:
+            return vectors
+        # Keras fixes a norm's axis by the rank that it is built for.
+        is_pooled = len(vectors.shape) == 2
+        return self._transform_norm(vectors[:, None])[:, 0] if is_pooled else self._transform_norm(vectors)
 
     def _encode_tokens(self, inputs: Mapping[str, Tensor], training: bool, **options: bool) -> Tensor:
-        """The sequence output with its mask, for a head that does not read the pooler."""
+        """What a head on each token reads, with its mask."""
         outputs = self.encoder(inputs, training=training, **options)
         sequence = outputs["sequence_output"]
-        if not training:
-            return sequence
-        # The pooler stays in the model for later tasks. A gradient of zero, rather than none, keeps Keras
-        # from warning about it and PyTorch's distributed training from refusing it.
-        return _masks.attach(
-            sequence + keras.ops.sum(0 * outputs["pooled_output"]), _masks.attached_to(sequence)
-        )
+        tokens = self._transformed(self._beside_the_pooler(sequence, outputs, training))
+        return sequence if tokens is sequence else _masks.attach(tokens, _masks.attached_to(sequence))
+
+    def _beside_the_pooler(self, vectors: Tensor, outputs: Mapping[str, Tensor], training: bool) -> Tensor:
+        """The same vectors, for a head that does not read the pooler.
+
+        The pooler stays in the model for later tasks. A gradient of zero, rather than none, keeps Keras from
+        warning about it and PyTorch's distributed training from refusing it.
+        """
+        if not training or self.encoder.pooler is None:
+            return vectors
+        return vectors + keras.ops.sum(0 * outputs["pooled_output"])
 
     def _linear_head(self, units: int) -> keras.Layer:
         head = keras.layers.Dense(

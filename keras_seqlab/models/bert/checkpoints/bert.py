@@ -2,7 +2,7 @@
 
 from keras_seqlab.models.bert.checkpoints.architecture import Architecture, Head
 
-_LABELS = {"head": "classifier"}
+_LABELS, _DROPOUT = {"head": "classifier"}, ("classifier_dropout", None)
 _MASKED_LM = {
     "mlm_head.bias": "cls.predictions.bias",
     "mlm_head.dense": "cls.predictions.transform.dense",
@@ -25,15 +25,16 @@ BERT = Architecture(
         "attention_dropout": ("attention_probs_dropout_prob", 0.1),
         "layer_norm_epsilon": ("layer_norm_eps", 1e-12),
         "activation": ("hidden_act", "gelu"),
+        "pad_token_id": ("pad_token_id", 0),
     },
     required={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
-    head_dropout_key="classifier_dropout",
     prefix="bert.",
-    embeddings={
+    outside_blocks={
         "token_embedding": "embeddings.word_embeddings",
         "segment_embedding": "embeddings.token_type_embeddings",
         "position_embedding": "embeddings.position_embeddings",
         "embedding_norm": "embeddings.LayerNorm",
+        "pooler": "pooler.dense",
     },
     block_prefix="encoder.layer.{}.",
     block={
@@ -46,28 +47,18 @@ BERT = Architecture(
         "output_dense": "output.dense",
         "feedforward_norm": "output.LayerNorm",
     },
-    pooler={"pooler": "pooler.dense"},
     heads={
         "encoder": Head("BertModel", {}, reads_pooler=True),
-        "classifier": Head("BertForSequenceClassification", _LABELS, reads_pooler=True),
-        "tagger": Head("BertForTokenClassification", _LABELS, reads_pooler=False),
+        "classifier": Head("BertForSequenceClassification", _LABELS, reads_pooler=True, dropout_key=_DROPOUT),
+        "tagger": Head("BertForTokenClassification", _LABELS, dropout_key=_DROPOUT),
         # We lack this model, but its head must not be taken for one of the two above.
-        "multiple_choice": Head("BertForMultipleChoice", _LABELS, reads_pooler=True),
-        "span_extractor": Head("BertForQuestionAnswering", {"head": "qa_outputs"}, reads_pooler=False),
-        "masked_lm": Head("BertForMaskedLM", _MASKED_LM, reads_pooler=False),
+        "multiple_choice": Head("BertForMultipleChoice", _LABELS),
+        "span_extractor": Head("BertForQuestionAnswering", {"head": "qa_outputs"}),
+        "masked_lm": Head("BertForMaskedLM", _MASKED_LM),
         "pretrainer": Head("BertForPreTraining", _MASKED_LM | _NEXT_SENTENCE, reads_pooler=True),
     },
     tied={
         "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
         "cls.predictions.decoder.bias": "cls.predictions.bias",
-    },
-    ignored=("embeddings.position_ids", "embeddings.token_type_ids"),
-    lora_targets={
-        "query": "self_attention.query_dense",
-        "key": "self_attention.key_dense",
-        "value": "self_attention.value_dense",
-        "attention_output": "self_attention.output_dense",
-        "intermediate": "intermediate_dense",
-        "output": "output_dense",
     },
 )

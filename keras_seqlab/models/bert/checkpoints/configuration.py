@@ -11,8 +11,15 @@ from keras_seqlab._types import Config
 from keras_seqlab.models.bert.activation import gelu_tanh
 from keras_seqlab.models.bert.checkpoints.architecture import Architecture
 from keras_seqlab.models.bert.checkpoints.bert import BERT
+from keras_seqlab.models.bert.checkpoints.distilbert import DISTILBERT
+from keras_seqlab.models.bert.checkpoints.electra import ELECTRA
+from keras_seqlab.models.bert.checkpoints.modernbert import MODERNBERT
+from keras_seqlab.models.bert.checkpoints.mpnet import MPNET
+from keras_seqlab.models.bert.checkpoints.roberta import ROBERTA, XLM_ROBERTA
 
-ARCHITECTURES = {table.model_type: table for table in (BERT,)}
+ARCHITECTURES = {
+    table.model_type: table for table in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ELECTRA, MPNET, MODERNBERT)
+}
 
 # An export uses the first name of each function.
 _ACTIVATIONS = {
@@ -36,38 +43,69 @@ def architecture_of(config: Config, source: Source) -> Architecture:
             break
     else:
         raise ValueError(
-            f"'{source}' is a {kind!r} model, which is another architecture than BERT. Choose a checkpoint "
-            f"whose config.json has the `model_type` {' or '.join(map(repr, ARCHITECTURES))}."
+            f"'{source}' is a {kind!r} model, which is another architecture than those of this library. "
+            f"Choose a checkpoint whose config.json has one of the model types {list(ARCHITECTURES)}."
         )
+    config = table.reading(config)
     for key, plain in table.required.items():
-        if (config.get(key) or plain) != plain:
+        if config.get(key) not in (None, plain):
             raise ValueError(
-                f"'{source}' has {key}={config[key]!r}, which is another architecture than BERT's encoder. "
-                f"Choose a checkpoint with {key}={plain!r}."
+                f"'{source}' has {key}={config[key]!r}, which is another architecture than the plain "
+                f"{table.model_type!r} encoder. Choose a checkpoint with {key}={plain!r}."
             )
-    if (activation := config.get(*table.keys["activation"])) not in list(_ACTIVATIONS):
-        raise ValueError(
-            f"'{source}' has the activation {activation!r}. Choose a checkpoint with one of "
-            f"{list(_ACTIVATIONS)}."
-        )
+    for name in _activation_arguments(table):
+        if (activation := config.get(*table.keys[name])) not in list(_ACTIVATIONS):
+            raise ValueError(
+                f"'{source}' has the activation {activation!r}. Choose a checkpoint with one of "
+                f"{list(_ACTIVATIONS)}."
+            )
     if config.get("auto_map"):
         warnings.warn(
             f"'{source}' comes with code of its own (`auto_map`), which is never run. It loads as a plain "
-            "BERT, so its outputs may differ from its authors'.",
+            f"{table.model_type!r} model, so its outputs may differ from its authors'.",
             stacklevel=4,
         )
     return table
 
 
 def encoder_arguments(table: Architecture, config: Config) -> Config:
+    config = table.reading(config)
     arguments = {name: config.get(key, default) for name, (key, default) in table.keys.items()}
-    return arguments | {"activation": _ACTIVATIONS[arguments["activation"]]}
+    arguments |= {name: _ACTIVATIONS[arguments[name]] for name in _activation_arguments(table)}
+    if not isinstance(arguments["pad_token_id"], int) or arguments["pad_token_id"] < 0:
+        arguments["pad_token_id"] = usual_pad_token_id(table)
+    if isinstance(arguments["max_sequence_length"], int):  # `weights.check_sizes` reports any other
+        arguments["max_sequence_length"] -= table.first_position(arguments["pad_token_id"])
+    return {"architecture": table.model_type, "num_segments": 0, **table.fixed, **arguments}
 
 
-def of_encoder(table: Architecture, encoder: Any) -> Config:
-    config = {key: getattr(encoder, name) for name, (key, _) in table.keys.items()}
-    config[table.keys["activation"][0]] = activation_name(encoder.activation)
-    return {"model_type": table.model_type, **config, "dtype": "float32"}
+def usual_pad_token_id(table: Architecture) -> int:
+    """1 where positions begin after it, as in RoBERTa, and otherwise 0, as in a vocabulary that we train."""
+    return int(table.first_position(1) > 0)
+
+
+def of_encoder(table: Architecture, encoder: Any, pad_token_id: int) -> Config:
+    for name, value in table.fixed.items():
+        if getattr(encoder, name) != value:
+            raise ValueError(
+                f"A {table.model_type!r} checkpoint always has {name}={value}, and this encoder has "
+                f"{getattr(encoder, name)}. `model.save` keeps any value."
+            )
+    if (first := table.first_position(pad_token_id)) not in (0, pad_token_id + 1):
+        warnings.warn(
+            f"For a {table.model_type!r} model, `transformers` always takes token {first - 1} for padding, "
+            f"and here padding is token {pad_token_id}. Its outputs will differ on texts with that token.",
+            stacklevel=3,
+        )
+    values = {name: getattr(encoder, name) for name in table.keys}
+    values |= {name: activation_name(values[name]) for name in _activation_arguments(table)}
+    values |= {"pad_token_id": pad_token_id, "max_sequence_length": first + encoder.max_sequence_length}
+    config = {table.keys[name][0]: value for name, value in values.items()}
+    return table.writing({"model_type": table.model_type, **config, "dtype": "float32"})
+
+
+def _activation_arguments(table: Architecture) -> list[str]:
+    return [name for name in table.keys if name.endswith("activation")]
 
 
 def activation_name(activation: Any) -> str:

@@ -74,6 +74,14 @@ class Checkpoint:
                 "different models: download or save them again."
             )
 
+    def foreign_head(self, kind: str) -> tuple[str, ...]:
+        """The tensors that have the names of this kind of head, but belong to another kind."""
+        heads, classes = self.table.heads, self.config.get("architectures") or []
+        name = heads[kind].layers.get("head")
+        owners = [head for head in heads.values() if head.class_name in classes]
+        is_foreign = name and any(head != heads[kind] and head.layers.get("head") == name for head in owners)
+        return (f"{name}.weight", f"{name}.bias") if is_foreign else ()
+
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
 
@@ -101,7 +109,6 @@ def write(
             tokenizer.save_pretrained(stage)
             limit = {"model_max_length": length}
             _write_json(stage / "tokenizer_config.json", read_json(stage / "tokenizer_config.json") | limit)
-            config = config | {"pad_token_id": tokenizer.pad_token_id}
         _write_json(stage / "config.json", config)
         safetensors.numpy.save_file(dict(tensors), stage / _WEIGHTS, metadata={"format": "pt"})
         # safetensors ignores the umask, and would leave the file to its owner alone.

@@ -3,6 +3,7 @@
 A model gives `_kind`, which names its head in a table, and `_shaped_like`, which makes one to be filled.
 """
 
+import dataclasses
 import warnings
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import keras
 
 from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
-from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab.data.tokenizers.base import Tokenizer
 from keras_seqlab.models.bert import labelled, rows
 from keras_seqlab.models.bert.checkpoints import configuration, files, weights
 
@@ -29,8 +30,9 @@ def from_pretrained(
     local_files_only: bool = False,
     **options: Any,
 ) -> _Model:
-    """Loads a BERT from a folder or from the Hugging Face Hub, with this class's head if it has one.
+    """Loads a model from a folder or from the Hugging Face Hub, with this class's head if it has one.
 
+    It may be a BERT, DistilBERT, RoBERTa, XLM-RoBERTa, ELECTRA, MPNet or ModernBERT.
     A warning lists the weights that start fresh or go unused, and `loading_report` keeps them.
 
     Args:
@@ -50,15 +52,17 @@ def from_pretrained(
     checkpoint = files.Checkpoint(source)
     model = cls._shaped_like(checkpoint, options)
     table, head = checkpoint.table, checkpoint.table.heads[model._kind]
-    slots = weights.encoder_slots(table, _encoder(model)) | weights.slots(model, head.layers)
+    slots = weights.encoder_slots(table, encoder_of(model)) | weights.slots(model, head.layers)
     if model._kind in labelled.COUNT_ARGUMENTS:
         report = labelled.load(model, slots, checkpoint)
     else:
-        report = weights.load(slots, checkpoint)
+        report = weights.load(slots, checkpoint, skip=checkpoint.foreign_head(model._kind))
+    report = dataclasses.replace(report, fresh=report.fresh + getattr(model, "_beyond_checkpoints", ()))
     model.loading_report = report
-    unread = () if head.reads_pooler else tuple(table.pooler.values())
-    idle = tuple(name for name in report.fresh if name.startswith(unread))
+    idle = () if head.reads_pooler else tuple(name for name in report.fresh if name.startswith("pooler."))
     needed = tuple(name for name in report.fresh if name not in idle)
+    if not table.heads["classifier"].reads_pooler:
+        idle = ()  # no later task would read it either
     findings = {
         "These weights start fresh, so train the model before you rely on them": needed,
         "These weights start fresh, but this model's outputs do not depend on them": idle,
@@ -69,7 +73,7 @@ def from_pretrained(
     return model
 
 
-def save_pretrained(self: Any, folder: PathLike, *, tokenizer: WordPieceTokenizer | None = None) -> None:
+def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None = None) -> None:
     """Writes a checkpoint that `from_pretrained` and `transformers` open, in float32, with LoRA merged.
 
     If it fails, `folder` stays as it was. To keep the optimizer too, use `save`.
@@ -78,21 +82,24 @@ def save_pretrained(self: Any, folder: PathLike, *, tokenizer: WordPieceTokenize
         folder: Where to write. Other files in it are kept.
         tokenizer: Saved beside the model, if given.
     """
-    encoder = _encoder(self)
-    table = configuration.ARCHITECTURES[encoder._model_type]
-    head, prefix = table.heads[self._kind], ""
-    config = {"architectures": [head.class_name], **configuration.of_encoder(table, encoder)}
-    if encoder is not self:
-        config, prefix = config | self._head_config(), table.prefix
+    encoder = encoder_of(self)
+    table, pad_token_id = encoder._table, encoder.pad_token_id
     if tokenizer is not None:
         rows.check_tokenizer(tokenizer, encoder.vocabulary_size)
-    slots = {prefix + name: slot for name, slot in weights.encoder_slots(table, encoder).items()}
+        pad_token_id = pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    head, prefix = table.heads[self._kind], ""
+    config = {"architectures": [head.class_name], **configuration.of_encoder(table, encoder, pad_token_id)}
+    if encoder is not self:
+        config, prefix = config | self._head_config(), table.prefix
+    slots = {
+        prefix + name: slot for name, slot in weights.encoder_slots(table, encoder, pad_token_id).items()
+    }
     tensors = {name: slot.read() for name, slot in (slots | weights.slots(self, head.layers)).items()}
     files.write(folder, config, tensors, tokenizer, encoder.max_sequence_length)
 
 
-def _encoder(model: Any) -> Any:
-    return model if model._kind == "encoder" else model.encoder
+def encoder_of(model: Any) -> Any:
+    return getattr(model, "encoder", model)
 
 
 def _listed(names: tuple[str, ...]) -> str:

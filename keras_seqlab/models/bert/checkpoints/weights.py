@@ -1,5 +1,6 @@
 """Where each tensor of a checkpoint lives in our layers."""
 
+import collections
 import dataclasses
 import math
 import operator
@@ -17,7 +18,6 @@ from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 
 _SIZES = (
     "vocabulary_size",
-    "num_segments",
     "max_sequence_length",
     "hidden_dim",
     "intermediate_dim",
@@ -40,7 +40,7 @@ class LoadingReport:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class Weight:
     """One weight of a layer, read and written in the checkpoint's `shape`: kernels are (outputs, inputs)."""
 
     layer: keras.Layer
@@ -61,35 +61,70 @@ class Slot:
         return np.ascontiguousarray(values)
 
 
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One tensor of a checkpoint: `unused_rows` that no token reads, then one weight or several alike."""
+
+    weights: tuple[Weight, ...]
+    unused_rows: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        height, *others = self.weights[0].shape
+        return (self.unused_rows + height * len(self.weights), *others)
+
+    def write(self, values: np.ndarray) -> None:
+        parts = np.split(values[self.unused_rows :], len(self.weights))
+        for weight, part in zip(self.weights, parts, strict=True):
+            weight.write(part)
+
+    def read(self) -> np.ndarray:
+        unused = np.zeros((self.unused_rows, *self.shape[1:]), "float32")
+        return np.concatenate([unused, *(weight.read() for weight in self.weights)])
+
+
 def slots(owner: keras.Layer, names: Names, prefix: str = "") -> dict[str, Slot]:
     """The weights of the embeddings, norms and linear maps that `names` finds in `owner`."""
-    found = {}
-    for path, short_name in names.items():
-        layer, name = operator.attrgetter(path)(owner), prefix + short_name
+    found = collections.defaultdict(list)
+    for path, name in names.items():
+        layer = operator.attrgetter(path)(owner)
         if isinstance(layer, keras.Variable):
-            found[name] = Slot(owner, layer, tuple(layer.shape))
-            continue
-        if layer.quantization_mode:
-            raise ValueError(
-                f"The layer '{layer.name}' is quantized to {layer.quantization_mode}, which only Keras "
-                "reads. Export the model before `quantize`, or use `model.save`."
-            )
-        own = {weight.name: weight for weight in layer.weights}
-        if "embeddings" in own:
-            found[f"{name}.weight"] = Slot(layer, own["embeddings"], tuple(own["embeddings"].shape))
-            continue
-        weight, bias = (own["gamma"], own["beta"]) if "gamma" in own else (own["kernel"], own["bias"])
-        width = math.prod(bias.shape)
-        shape = (width,) if "gamma" in own else (width, math.prod(weight.shape) // width)
-        found |= {f"{name}.weight": Slot(layer, weight, shape), f"{name}.bias": Slot(layer, bias, (width,))}
+            found[prefix + name].append(Weight(owner, layer, tuple(layer.shape)))
+        elif layer is not None:
+            for leaf, weight in _weights_of(layer).items():
+                found[f"{prefix}{name}.{leaf}"].append(weight)
+    return {name: Slot(tuple(weights)) for name, weights in found.items()}
+
+
+def _weights_of(layer: keras.Layer) -> dict[str, Weight]:
+    if layer.quantization_mode:
+        raise ValueError(
+            f"The layer '{layer.name}' is quantized to {layer.quantization_mode}, which only Keras "
+            "reads. Export the model before `quantize`, or use `model.save`."
+        )
+    found = {}
+    for variable in layer.weights:
+        shape = tuple(variable.shape)
+        if variable.name == "kernel":
+            # An einsum's inputs are a batch, a time, and the axes that it sums.
+            summed = len(getattr(layer, "equation", "btd").partition(",")[0]) - 2
+            shape = (math.prod(shape[summed:]), math.prod(shape[:summed]))
+        if variable.name in ("kernel", "embeddings", "gamma"):
+            found["weight"] = Weight(layer, variable, shape)
+        elif variable.name in ("bias", "beta"):
+            found["bias"] = Weight(layer, variable, (math.prod(shape),))
     return found
 
 
-def encoder_slots(table: Architecture, encoder: Any) -> dict[str, Slot]:
-    found = slots(encoder, table.embeddings)
+def encoder_slots(table: Architecture, encoder: Any, pad_token_id: int | None = None) -> dict[str, Slot]:
+    """`pad_token_id` is the checkpoint's, if it differs from the encoder's."""
+    found = slots(encoder, table.outside_blocks)
+    if name := table.outside_blocks.get("position_embedding"):
+        first = table.first_position(encoder.pad_token_id if pad_token_id is None else pad_token_id)
+        found[f"{name}.weight"] = dataclasses.replace(found[f"{name}.weight"], unused_rows=first)
     for index, block in enumerate(encoder.blocks):
         found |= slots(block, table.block, table.block_prefix.format(index))
-    return found | slots(encoder, table.pooler)
+    return found
 
 
 def check_sizes(checkpoint: Checkpoint, stored: Config, options: Config) -> None:
@@ -102,20 +137,24 @@ def check_sizes(checkpoint: Checkpoint, stored: Config, options: Config) -> None
         )
     given = stored | options
     try:
-        tokens, segments, positions, width, inner, layers = (
-            _checks.count(name, given[name]) for name in _SIZES
-        )
+        tokens, positions, width, inner, layers = (_checks.count(name, given[name]) for name in _SIZES)
+        segments = _checks.count("num_segments", given["num_segments"], minimum=0)
+        narrow = _checks.count("embedding_dim", given.get("embedding_dim", width))
     except ValueError as error:
         raise ValueError(f"The sizes in config.json of '{checkpoint.source}' are unusable. {error}") from None
+    positions += table.first_position(given["pad_token_id"])
     heights = {"token_embedding": tokens, "segment_embedding": segments, "position_embedding": positions}
-    for path, name in table.embeddings.items():
-        if path in heights:
-            checkpoint.check_shape(f"{name}.weight", (heights[path], width))
-    checkpoint.check_shape(f"{first_block}{table.block['intermediate_dense']}.weight", (inner, width))
+    heights = {name: heights[path] for path, name in table.outside_blocks.items() if path in heights}
+    for name, height in heights.items():
+        checkpoint.check_shape(f"{name}.weight", (height, narrow))
+    name = table.block["intermediate_dense"]
+    checkpoint.check_shape(
+        f"{first_block}{name}.weight", (inner * [*table.block.values()].count(name), width)
+    )
     # Tensors that the file lacks start fresh, so no shape speaks against their sizes.
-    needed = width * (tokens + segments + positions + layers * (4 * width + 2 * inner))
+    needed = narrow * sum(heights.values()) + width * layers * (4 * width + 2 * inner)
     held = sum(map(math.prod, checkpoint.shapes.values()))
-    if needed > _MOST_GROWTH * held and options.keys().isdisjoint(_SIZES):
+    if needed > _MOST_GROWTH * held and options.keys().isdisjoint((*_SIZES, "num_segments")):
         raise ValueError(
             f"config.json of '{checkpoint.source}' describes {needed:,} weights in {layers:,} blocks, and "
             f"the limit is {_MOST_GROWTH} times the {held:,} that its files hold. Save them again."
@@ -131,7 +170,8 @@ def load(wanted: Mapping[str, Slot], checkpoint: Checkpoint, skip: Collection[st
         if name in taken:
             slot.write(checkpoint.read(name))
         elif len(slot.shape) == 2:  # biases and norms have their starting values already
-            slot.variable.assign(BertNormal()(slot.variable.shape, slot.variable.dtype))
+            for variable in (weight.variable for weight in slot.weights):
+                variable.assign(BertNormal()(variable.shape, variable.dtype))
     return LoadingReport(
         fresh=tuple(name for name in wanted if name not in taken),
         unused=tuple(checkpoint.stored_name(name) for name in checkpoint.shapes if name not in taken),
