@@ -31,6 +31,7 @@ parser.add_argument(
 parser.add_argument("--epochs", type=int, default=4)
 parser.add_argument("--batch-size", type=int, default=32)
 parser.add_argument("--learning-rate", type=float, default=2e-4, help="the peak; BERT-base wants about 3e-5")
+parser.add_argument("--layer-decay", type=float, default=1.0, help="such as 0.9: lower blocks learn slower")
 parser.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
 parser.add_argument("--output", type=Path, default=Path("output/classifier"))
 args = parser.parse_args()
@@ -92,14 +93,19 @@ if unknown := set(test_labels) - set(names):
     sys.exit(f"{args.test} has labels that {args.train} lacks: {sorted(unknown)}. Correct or remove them.")
 
 keras.utils.set_random_seed(0)
-tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
+tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
 model = ksl.models.BertClassifier.from_pretrained(args.model, labels=names, task="single_label")
 options = {"truncate": args.truncate, "batch_size": args.batch_size}
 lengths = 6 if model.jit_compile else 20  # more of them leave less padding, but XLA compiles each
 data = model.make_dataset(train_texts, train_labels, tokenizer, lengths=lengths, **options)
 model.make_dataset(test_texts, test_labels, tokenizer, **options)  # refuses a long text before the training
-steps = args.epochs * len(data)
-model.compile(ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=steps, bias_correction=True))
+optimizer = ksl.optimizers.bert_optimizer(
+    args.learning_rate,
+    total_steps=args.epochs * len(data),
+    bias_correction=True,
+    layer_decay=args.layer_decay,
+)
+model.compile(optimizer)
 model.fit(data, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
 model.save_pretrained(args.output, tokenizer=tokenizer)
 print(f"Saved to {args.output}")

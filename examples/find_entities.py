@@ -10,6 +10,8 @@ import json
 import sys
 from pathlib import Path
 
+import keras
+
 import keras_seqlab as ksl
 
 SAMPLE = "Ada Lovelace met Charles Babbage in London, and the Royal Society heard of it."
@@ -17,7 +19,11 @@ SAMPLE = "Ada Lovelace met Charles Babbage in London, and the Royal Society hear
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("files", nargs="*", type=Path, help="text files")
 parser.add_argument("--encoding", default="utf-8-sig")
-parser.add_argument("--model", default="dslim/bert-base-NER", help="a Hub name or a folder")
+parser.add_argument(
+    "--model",
+    default="dslim/bert-base-NER",
+    help="a Hub name, a checkpoint's folder, or one saved by tag_entities.py",
+)
 parser.add_argument("--max-length", type=int, help="the most tokens in a window")
 parser.add_argument("--output", type=Path, help="also write each entity here, as a line of JSON")
 args = parser.parse_args()
@@ -30,8 +36,11 @@ for path in args.files:
     except (OSError, UnicodeError) as error:
         sys.exit(f"Cannot read {path}: {error}. Check the path and --encoding.")
 
-tokenizer = ksl.data.WordPieceTokenizer.from_pretrained(args.model)
-model = ksl.models.BertTagger.from_pretrained(args.model)
+tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
+if (saved := Path(args.model, "tagger.keras")).is_file():
+    model = keras.saving.load_model(saved, compile=False)
+else:
+    model = ksl.models.BertTagger.from_pretrained(args.model)
 
 found = model.find_entities(texts.values(), tokenizer, max_length=args.max_length)
 

@@ -286,6 +286,14 @@ def test_a_published_head_is_kept_under_a_crf_and_not_over_a_recurrent_layer(tmp
 
 
 @quick_on_torch_only
+def test_a_larger_vocabulary_keeps_the_layers():
+    model, tokenizer = tagger(recurrent=blstm(), crf=True), ksl.data.WordPieceTokenizer(PIECES.split())
+    tokenizer.add_tokens(["catnip"])
+    x, _ = batch(model)
+    assert_close(model.with_vocabulary(tokenizer)(x), model(x))
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(LoRA is saved|quantize)")
 def test_lora_and_quantize(tmp_path):
     model = tagger(recurrent=blstm(), crf=True)

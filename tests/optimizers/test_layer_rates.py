@@ -23,13 +23,8 @@ def classifier(**options):
 
 def factors(model, encoder):
     """Of each trainable weight under `OPTIONS`."""
-    parts = [
-        (model, 3),
-        (encoder, 0.25),
-        (encoder.blocks[0], 0.5),
-        (encoder.blocks[1], 1),
-        (encoder.pooler, 1),
-    ]
+    top = [encoder.blocks[1], encoder.final_norm, encoder.pooler]
+    parts = [(model, 3), (encoder, 0.25), (encoder.blocks[0], 0.5), *((layer, 1) for layer in top if layer)]
     found = {id(weight): factor for layer, factor in parts for weight in layer.weights}
     return [found[id(weight)] for weight in model.trainable_weights]
 
@@ -58,6 +53,21 @@ def test_each_weight_moves_and_decays_at_its_own_rate(path, monkeypatch):
         monkeypatch.setattr(_backend, "fuses_adam", lambda *_: False)
     model, steps = classifier(), 2 if path == "accumulated" else None
     assert_one_step(model, model.encoder, adam(gradient_accumulation_steps=steps), steps or 1)
+
+
+@quick_on_torch_only
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"architecture": "electra", "embedding_dim": 2},
+        {"architecture": "mpnet"},
+        {"architecture": "modernbert"},
+    ],
+    ids=lambda options: options["architecture"],
+)
+def test_the_layers_of_other_architectures(options):
+    model = classifier(**options)
+    assert_one_step(model, model.encoder, adam())
 
 
 def test_lora_and_a_frozen_top_keep_their_depth():

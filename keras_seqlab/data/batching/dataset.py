@@ -299,7 +299,7 @@ class BucketedDataset(keras.utils.PyDataset):
         if decode is not None and weights and self._windows:
             whole = decode([_compact.join_rows([outputs[row] for row in rows]) for rows in self._windows])
             ends = np.cumsum([len(output) - weights for output in outputs])
-            return np.split(np.concatenate(whole), ends[:-1]), masks
+            return np.split(np.array([tag for tags in whole for tag in tags]), ends[:-1]), masks
         return outputs if decode is None or weights else decode(outputs), masks
 
     def _input_mask(self, rows: np.ndarray, output_shape: tuple[int, ...], weights: int) -> np.ndarray | None:

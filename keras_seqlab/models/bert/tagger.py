@@ -374,7 +374,7 @@ class BertTagger(BertTask):
             config = config | {"recurrent": keras.saving.deserialize_keras_object(config["recurrent"])}
         return super().from_config(config)
 
-    def export(  # type: ignore[override]
+    def export(
         self,
         filepath: PathLike,
         format: str = "tf_saved_model",
