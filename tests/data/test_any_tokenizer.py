@@ -321,7 +321,7 @@ def test_added_tokens_get_their_own_entries_in_a_cache(folder, tmp_path):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_tokenizers_agree_with_transformers(name, tmp_path, data_dir, chinese_passages):
     lines = (data_dir / "wikitext-2-raw" / "wiki.test.raw").read_text(encoding="utf-8").splitlines()
-    tweets = read_conll(data_dir / "wnut17" / "wnut17train.conll").sentences
+    tweets = read_conll(data_dir / "wnut17" / "wnut17train.conll").words
     texts = [*lines, *chinese_passages, *map(" ".join, tweets)]
     ours, theirs = Tokenizer.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     expected = theirs(texts, add_special_tokens=False, truncation=False, padding=False)["input_ids"]

@@ -1,8 +1,11 @@
 """Tokenizers with other rows and other pieces than BERT's serve every job."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from tokenizers import pre_tokenizers, processors
 
 import keras_seqlab as ksl
@@ -111,9 +114,9 @@ def encoder_for(tokenizer):
 
 def test_raw_text_is_encoded_as_its_training_words_were(tokenizer, monkeypatch):
     tokenizer.add_tokens(["New York", "covid"])
-    text = "\nO'Brien  saw Anna's so-so covids (in\nParis). @anna, New York?"
+    text = "\nO'Brien  saw Anna's so-so covids (in\nParis). @anna, New York... :)"
     tagged = "O'Brien/B-who saw Anna/B-who 's so-so covids/B-what ( in Paris/B-where ) . @anna/B-who , "
-    tagged += "New/B-where York/I-where ?"
+    tagged += "New/B-where York/I-where ... :)"
     sentence, tags = zip(*((*word.split("/"), "O")[:2] for word in tagged.split()), strict=True)
     model = ksl.models.BertTagger(encoder_for(tokenizer), labels=sorted(set(tags)))
     x, y = model.make_dataset([sentence], [tags], tokenizer)[0][:2]
@@ -135,7 +138,9 @@ def test_raw_text_is_encoded_as_its_training_words_were(tokenizer, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("habits", [set(), {"alone unspaced", "alone space"}, {"join . O", "lead # B-x"}])
+@pytest.mark.parametrize(
+    "habits", [set(), {"alone unspaced", "alone space"}, {"join . O", "run punctuation", "lead # B-x"}]
+)
 def test_every_word_of_any_text_has_a_first_piece(tokenizer, habits):
     rng = np.random.default_rng(0)
     parts = [*"  \n.#'s(\u0301\u200d\u200b😀图ภา한", "cats", ").", "Paris", "  "]
@@ -177,3 +182,28 @@ def test_answers_need_a_first_token(tmp_path):
         ksl.models.BertSpanExtractor(encoder_for(tokenizer)).make_dataset(
             ["Who"], ["cats"], [None], tokenizer
         )
+
+
+@pytest.mark.slow
+def test_a_published_model_answers_as_in_transformers(data_dir):
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    articles = json.loads((data_dir / "xquad" / "xquad.en.json").read_bytes())["data"][:20]
+    passages = [article["paragraphs"][0]["context"] for article in articles]
+    questions = [article["paragraphs"][0]["qas"][0]["question"] for article in articles]
+    tokenizer, model = Tokenizer.from_pretrained(name), ksl.models.BertSpanExtractor.from_pretrained(name)
+    given = transformers.AutoTokenizer.from_pretrained(name)(
+        questions, passages, padding=True, return_tensors="pt"
+    )
+    peer = transformers.AutoModelForQuestionAnswering.from_pretrained(name).requires_grad_(False)
+    expected = peer(given["input_ids"], given["attention_mask"])
+
+    x = tokenizer(questions, passages)
+    np.testing.assert_array_equal(x["token_ids"], given["input_ids"])
+    logits, real = model.predict(x, verbose=0), x["padding_mask"]
+    for key in "start", "end":
+        np.testing.assert_allclose(logits[key][real], expected[f"{key}_logits"].numpy()[real], atol=1e-4)
+    answers = model.answer(questions, passages, tokenizer, max_length=512)
+    for row, answer in enumerate(answers):
+        first, last = (int(expected[f"{key}_logits"][row].argmax()) for key in ("start", "end"))
+        start, stop = given.token_to_chars(row, first).start, given.token_to_chars(row, last).end
+        assert (answer.start, answer.stop) == (start, stop)

@@ -25,6 +25,7 @@ from keras_seqlab.data.tokenizers.base import Pieces, Tokenizer
 _INITIALS = re.compile(r"(?:[^\W\d_]{1,2}\.){2,}")
 _POSSESSIVE = re.compile(r"['\u2019][sS]\b")
 _SOLID = re.compile(r"\S+")
+_MARK_RUN = re.compile(r"(?<!\S)[^\w\s]+(?!\S)|([^\w\s])\1+")  # such as ":)" by itself, or "..."
 _PARTICLES = frozenset("는를에")
 _USUAL_LINKS = frozenset({"join -", "join '", "join ."})  # for a tagger that was trained elsewhere
 _MOST_MARKS = 8  # in a row within a word, as in "://"
@@ -132,13 +133,7 @@ def for_tagging(
         list(_characters(text, _without_spaces(text, its), alone | {"punctuation"}))
         for text, its in zip(texts, spans, strict=True)
     ]
-    types = {habit.split(" ", 2)[-1]: None if habit.endswith(" O") else "" for habit in habits}
-    links = {link for link, _ in links_by_type(habits, types)} if habits else _USUAL_LINKS
-    untyped = {(link, None) for link in (*links, "lead 's")}
-    whole = [
-        [span for _, span in rejoin(text, its, [None] * len(its), untyped)]
-        for text, its in zip(texts, spans, strict=True)
-    ]
+    whole = _as_in_training(texts, spans, habits)
     return [_in_parts(*both) for both in zip(_of_spans(texts, whole, tokenizer), spans, strict=True)]
 
 
@@ -192,6 +187,23 @@ def _characters(text: str, spans: list[Span], alone: Set[str]) -> Iterator[Span]
             before = own
         yield from itertools.pairwise([*cuts, stop])
         previous = stop
+
+
+def _as_in_training(texts: list[str], spans: list[list[Span]], habits: Set[str]) -> list[list[Span]]:
+    """Joins what was cut at punctuation, wherever training words of any type held it."""
+    types = {habit.split(" ", 2)[-1]: None if habit.endswith(" O") else "" for habit in habits}
+    links = {link for link, _ in links_by_type(habits, types)} if habits else _USUAL_LINKS
+    untyped = {(link, None) for link in (*links, "lead 's")}
+    found = []
+    for text, parts in zip(texts, spans, strict=True):
+        runs = _MARK_RUN.finditer(text) if "run punctuation" in habits or not habits else ()
+        inside = {at for run in runs for at in range(run.start() + 1, run.end())}
+        whole: list[Span] = []
+        for _, (start, stop) in rejoin(text, parts, [None] * len(parts), untyped):
+            goes_on = start in inside and stop == start + 1 and whole and whole[-1][1] == start
+            whole.append((whole.pop()[0] if goes_on else start, stop))
+        found.append(whole)
+    return found
 
 
 def _without_spaces(text: str, spans: list[Span]) -> list[Span]:
