@@ -138,8 +138,8 @@ def attention():
     return keras.Model(inputs, outputs)
 
 
-def encoder(num_heads=2):
-    return models.BertEncoder(9, 1, num_heads, 4, 8, max_sequence_length=32, dropout=0.0)
+def encoder(num_heads=2, num_layers=1, **options):
+    return models.BertEncoder(9, num_layers, num_heads, 4, 8, max_sequence_length=32, dropout=0.0, **options)
 
 
 MODELS = {
@@ -157,9 +157,19 @@ MODELS = {
     "classifier": lambda: models.BertClassifier(encoder(num_heads=1), 3),
     "tagger": lambda: models.BertTagger(encoder(), 3),
     "span_extractor": lambda: models.BertSpanExtractor(encoder()),
+    "distilbert": lambda: models.BertClassifier(encoder(architecture="distilbert"), 3),
+    "roberta": lambda: models.BertClassifier(encoder(architecture="roberta"), 3),
+    "electra": lambda: models.BertPretrainer(encoder(architecture="electra", embedding_dim=6)),
+    "mpnet": lambda: encoder(architecture="mpnet"),
+    "mpnet_classifier": lambda: models.BertClassifier(encoder(architecture="mpnet"), 3),
+    "modernbert": lambda: models.BertClassifier(
+        encoder(1, 2, architecture="modernbert", local_attention=2), 3, pooling="mean"
+    ),
+    "modernbert_pretrainer": lambda: models.BertPretrainer(encoder(architecture="modernbert")),
 }
 OPTIONS = {
     "packed": {"inputs": (*TOKENIZER_KEYS, "mask_positions", "example_ids", "cls_positions")},
+    "modernbert_pretrainer": {"inputs": (*TOKENIZER_KEYS, "mask_positions")},
     "tagger": {"inputs": (*TOKENIZER_KEYS, "word_mask")},
 }
 

@@ -22,25 +22,28 @@ PRETRAINER = (
     "AutoModelForPreTraining",
     {"mlm": "prediction_logits", "nsp": "seq_relationship_logits"},
 )
+MASKED_LM = (BertPretrainer, "AutoModelForMaskedLM", {"mlm": "logits"})
+CLASSIFIER = (BertClassifier, "AutoModelForSequenceClassification", {"logits": "logits"})
 PUBLISHED = {
     "google-bert/bert-base-uncased": PRETRAINER,
     "google-bert/bert-base-multilingual-cased": PRETRAINER,
     "dslim/bert-base-NER": (BertTagger, "AutoModelForTokenClassification", {"logits": "logits"}),
     "sentence-transformers/all-MiniLM-L6-v2": (BertEncoder, "AutoModel", {"pooled_output": "pooler_output"}),
     "google/bert_uncased_L-2_H-128_A-2": PRETRAINER,
-    "cross-encoder/ms-marco-MiniLM-L6-v2": (
-        BertClassifier,
-        "AutoModelForSequenceClassification",
-        {"logits": "logits"},
-    ),
+    "cross-encoder/ms-marco-MiniLM-L6-v2": CLASSIFIER,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": CLASSIFIER,
+    "FacebookAI/roberta-base": MASKED_LM,
+    "FacebookAI/xlm-roberta-base": MASKED_LM,
+    "sentence-transformers/all-mpnet-base-v2": (BertEncoder, "AutoModel", {"pooled_output": "pooler_output"}),
 }
 
 
 @pytest.mark.parametrize("name", promising(PUBLISHED, "sentence-transformers/all-MiniLM-L6-v2"))
 def test_outputs_equal_transformers_and_again_after_export(name, tmp_path):
     kind, auto_class, names = PUBLISHED[name]
-    tokenizer, model = ksl.data.WordPieceTokenizer.from_pretrained(name), kind.from_pretrained(name)
-    assert (model.loading_report.fresh, model.loading_report.unused) == ((), ())
+    tokenizer, model = ksl.data.Tokenizer.from_pretrained(name), kind.from_pretrained(name)
+    assert all("pooler" in weight for weight in model.loading_report.fresh)
+    assert not model.loading_report.unused
     x = tokenizer(TEXTS, PAIRS)
     ours = model.predict_on_batch(x)
     ours = ours if isinstance(ours, dict) else {"logits": ours}
@@ -63,6 +66,20 @@ def test_outputs_equal_transformers_and_again_after_export(name, tmp_path):
             print(f"{name}, {'published' if peer is original else 'exported'}, {key}: {largest:.1e}")
             assert largest < (1e-3 if key == "mlm" else 1e-4)
     (tmp_path / "model.safetensors").unlink()  # pytest keeps its last folders
+
+
+def test_modernbert_is_as_near_to_transformers_as_that_is_to_itself():
+    """Its hidden states reach 36,000, so float32 alone sets two right computations apart by over 1e-4."""
+    name = "answerdotai/ModernBERT-base"
+    x = ksl.data.Tokenizer.from_pretrained(name)(TEXTS, PAIRS)
+    ours = BertPretrainer.from_pretrained(name).predict_on_batch(x)["mlm"]
+    fused, plain = (
+        run_peer(transformers.AutoModelForMaskedLM.from_pretrained(name, attn_implementation=kind), x).logits
+        for kind in ("sdpa", "eager")
+    )
+    error, rounding = (np.abs(array(y) - array(fused))[x["padding_mask"]].max() for y in (ours, plain))
+    print(f"{name}, published, mlm: {error:.1e}, against {rounding:.1e} within transformers")
+    assert error < 3 * rounding < 0.05
 
 
 def test_loading_bert_base_takes_little_more_memory_than_its_weights():

@@ -32,7 +32,16 @@ def sinusoids(length, width):
     return table
 
 
-def attention(weights, query, value, key=None, *, causal=False):
+def rotate(x, base):
+    """As a product of complex numbers."""
+    half = x.shape[1] // 2
+    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(
+        1j * np.outer(range(len(x)), base ** -(np.arange(half) / half))
+    )
+    return np.concatenate([turned.real, turned.imag], axis=1)
+
+
+def attention(weights, query, value, key=None, *, causal=False, rotary_base=None, window=None, bias=None):
     w_q, b_q, w_k, b_k, w_v, b_v, w_o, b_o = weights
     key = value if key is None else key
     output = b_o
@@ -42,20 +51,35 @@ def attention(weights, query, value, key=None, *, causal=False):
             key @ w_k[:, head] + b_k[head],
             value @ w_v[:, head] + b_v[head],
         )
-        scores = q @ k.T / math.sqrt(q.shape[-1])
+        if rotary_base:
+            q, k = rotate(q, rotary_base), rotate(k, rotary_base)
+        scores = q @ k.T / math.sqrt(q.shape[-1]) + (0 if bias is None else bias[head])
+        if window:
+            scores = np.where(
+                np.abs(np.subtract.outer(range(len(q)), range(len(k)))) < window, scores, -np.inf
+            )
         if causal:
             scores = np.where(np.tri(*scores.shape, dtype=bool), scores, -np.inf)
         output = output + softmax(scores) @ v @ w_o[head]
     return output
 
 
-def encoder_block(weights, x, *, normalize_first=False, activation=relu, epsilon=1e-5, causal=False):
+def encoder_block(weights, x, *, normalize_first=False, activation=relu, epsilon=1e-5, **options):
     w_1, b_1, w_2, b_2 = weights[10:14]
     sublayers = [
-        (lambda y: attention(weights[:8], y, y, causal=causal), weights[8:10]),
+        (lambda y: attention(weights[:8], y, y, **options), weights[8:10]),
         (lambda y: activation(y @ w_1 + b_1) @ w_2 + b_2, weights[14:16]),
     ]
     return residual(sublayers, x, normalize_first, epsilon)
+
+
+def gated_block(weights, x, **options):
+    """Pre-norm and without biases."""
+    *maps, first_gain, w, v, u, second_gain = weights
+    with_biases = [part for kernel in maps for part in (kernel, np.zeros(kernel.shape[1:]))]
+    x = x + attention([*with_biases[:-1], 0], *[layer_norm(x, first_gain, 0)] * 2, **options)
+    y = layer_norm(x, second_gain, 0)
+    return x + (gelu(y @ w) * (y @ v)) @ u
 
 
 def decoder_block(weights, x, memory, *, normalize_first=False, causal=True):

@@ -27,6 +27,19 @@ CASES = {
         partial(transformer.encoder_block, normalize_first=True, activation=transformer.gelu),
         slow=True,
     ),
+    "encoder_gated_rotary": Case(
+        lambda: layers.TransformerEncoder(
+            5,
+            2,
+            normalize_first=True,
+            activation="gelu",
+            gated=True,
+            rotary=True,
+            sliding_window=3,
+            use_bias=False,
+        ),
+        partial(transformer.gated_block, rotary_base=10_000, window=3),
+    ),
     "decoder": Case(
         lambda: layers.TransformerDecoder(5, 2),
         lambda weights, xs: transformer.decoder_block(weights, xs, xs),
