@@ -10,7 +10,6 @@ from keras_seqlab._config import config_of, register
 from keras_seqlab._types import AdamStep, Config, Tensor
 from keras_seqlab.optimizers import _depths
 from keras_seqlab.optimizers._dense import DenseOptimizer
-from keras_seqlab.optimizers.schedules import WarmupLinearDecay
 
 
 @register
@@ -74,10 +73,11 @@ class BertAdam(DenseOptimizer):
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:
             super().build(variables)
-            self._momentums, self._velocities = self.add_optimizer_variables(
-                variables, ["momentum", "velocity"]
-            )
+            self._add_moments(variables)
             self._depths = tuple(_depths.of(variables))
+
+    def _add_moments(self, variables: list[keras.Variable]) -> None:
+        self._momentums, self._velocities = self.add_optimizer_variables(variables, ["momentum", "velocity"])
 
     def _factor(self, variable: keras.Variable) -> float:
         depth = self._depths[_internals.index_of(self, variable)]
@@ -170,25 +170,3 @@ class BertAdam(DenseOptimizer):
     def get_config(self) -> Config:
         adam = config_of(self, "beta_1", "beta_2", "epsilon", "bias_correction")
         return super().get_config() | adam | config_of(self, "layer_decay", "head_rate_factor")
-
-
-def bert_optimizer(
-    learning_rate: float = 1e-4, *, total_steps: int, warmup_steps: int | None = None, **options: Any
-) -> BertAdam:
-    """`BertAdam` on BERT's schedule, `WarmupLinearDecay`.
-
-    Args:
-        learning_rate: The rate that the warm-up aims at.
-        total_steps: The batches in the whole run: `epochs * len(data)`. The rate is 0 after them. Keras
-            advances a schedule at every batch, even under `gradient_accumulation_steps`.
-        warmup_steps: By default, a tenth of `total_steps`.
-        **options: Passed to `BertAdam`, such as `layer_decay` and `head_rate_factor`.
-
-    Example:
-        >>> optimizer = ksl.optimizers.bert_optimizer(1e-4, total_steps=10_000)
-    """
-    if warmup_steps is None:
-        warmup_steps = _checks.count("total_steps", total_steps) // 10
-    return BertAdam(
-        WarmupLinearDecay(learning_rate, warmup_steps=warmup_steps, total_steps=total_steps), **options
-    )

@@ -1,0 +1,35 @@
+"""An optimizer for BERT together with its schedule."""
+
+from typing import Any
+
+from keras_seqlab import _checks
+from keras_seqlab.optimizers.bert import BertAdam
+from keras_seqlab.optimizers.muon import BertMuon
+from keras_seqlab.optimizers.schedules import WarmupLinearDecay
+
+
+def bert_optimizer(
+    learning_rate: float = 1e-4,
+    *,
+    total_steps: int,
+    warmup_steps: int | None = None,
+    muon: bool = False,
+    **options: Any,
+) -> BertAdam:
+    """`BertAdam` or `BertMuon` on BERT's schedule, `WarmupLinearDecay`.
+
+    Args:
+        learning_rate: The rate that the warm-up aims at.
+        total_steps: The batches in the whole run: `epochs * len(data)`. The rate is 0 after them. Keras
+            advances a schedule at every batch, even under `gradient_accumulation_steps`.
+        warmup_steps: By default, a tenth of `total_steps`.
+        muon: Use `BertMuon`, which pretrains in far fewer steps. A rate of 1.5e-3 suits the tiny size.
+        **options: Passed to the optimizer, such as `layer_decay` and `head_rate_factor`.
+
+    Example:
+        >>> optimizer = ksl.optimizers.bert_optimizer(1.5e-3, total_steps=10_000, muon=True)
+    """
+    if warmup_steps is None:
+        warmup_steps = _checks.count("total_steps", total_steps) // 10
+    schedule = WarmupLinearDecay(learning_rate, warmup_steps=warmup_steps, total_steps=total_steps)
+    return (BertMuon if muon else BertAdam)(schedule, **options)
