@@ -82,6 +82,7 @@ class EpochCounter:
         self.epoch = epoch
         self._served: int | None = None  # None between passes
         self._short_passes_count = False
+        self._unserved = 0  # the batches by which the earlier epochs fell short
         self._trial_is_next = False
         self._share = Share()
         self._playlist: Playlist | None = None
@@ -117,6 +118,16 @@ class EpochCounter:
         batch = make(self.epoch, index) if playlist is None else playlist.fetch(make, index)
         return addable(self._share.of(batch))
 
+    def step(self, epoch: int, index: int, num_batches: int) -> int:
+        """For the batch that is being served, how many came before it, in whatever order `fit` asks."""
+        if self._playlist is not None or self.is_predicting:
+            return epoch * num_batches + index
+        if self._served is not None:
+            index = self._served - 1
+        elif self._unserved:  # TensorFlow reads ahead between the epochs of `steps_per_epoch`
+            index = 0
+        return epoch * num_batches - self._unserved + index
+
     def end(self, num_batches: int) -> None:
         self._prediction = None
         if _in_predict():
@@ -126,6 +137,7 @@ class EpochCounter:
         whole = self._served is not None and self._served >= max(num_batches, 2)
         if whole or (self._served is not None and self._short_passes_count):
             self.epoch += 1
+            self._unserved += max(0, num_batches - (self._served or 0))
         self._served, self._short_passes_count = None, not whole
         self._playlist_is_next = False
         # Under `steps_per_epoch`, TensorFlow reads on between epochs, and those batches must divide too.

@@ -11,6 +11,7 @@ from keras_seqlab.data import _checks
 from keras_seqlab.data.tokenizers.base import Tokenizer
 
 _LEAST_TEXT = 2  # pieces in a row
+SHORT_LENGTH = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Options:
     short_sequence_rate: float
     packed: bool
     fixed_masks: bool
+    short_first: int
     tokenizer: dataclasses.InitVar[Tokenizer]
 
     def __post_init__(self, tokenizer: Tokenizer) -> None:
@@ -40,6 +42,7 @@ class Options:
         if self.max_predictions is not None:
             _checks.count("max_predictions", self.max_predictions, minimum=1)
             _limits.check_batch(batch_size=self.batch_size, max_predictions=self.max_predictions)
+        _checks.count("short_first", self.short_first, minimum=0)
         for name in ("next_sentence", "whole_words", "packed", "fixed_masks"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"`{name}` must be True or False here. Received: {getattr(self, name)!r}.")
@@ -47,6 +50,23 @@ class Options:
     @property
     def slots(self) -> int:
         return self.max_predictions or math.ceil(self.mask_rate * self.sequence_length)
+
+    @property
+    def short_per_row(self) -> int:
+        return self.sequence_length // SHORT_LENGTH
+
+    def shortened(self, tokenizer: Tokenizer) -> "Options":
+        """For the sequences of `short_first`, before they are put in rows."""
+        share = self.max_predictions and max(1, self.max_predictions // self.short_per_row)
+        return dataclasses.replace(
+            self,
+            sequence_length=SHORT_LENGTH,
+            batch_size=self.batch_size * self.short_per_row,
+            max_predictions=share,
+            packed=False,
+            short_first=0,
+            tokenizer=tokenizer,
+        )
 
     def predictions(self, lengths: np.ndarray) -> np.ndarray:
         """How many tokens to predict in examples of these lengths, special tokens included."""

@@ -73,9 +73,9 @@ def plan(examples: Iterable[tuple[int, Size]], capacity: Size, entry: Entry) -> 
 
 
 def pack(
-    batch: tuple[Batch, Batch, Batch], counts: np.ndarray, most_examples: int, tokenizer: Tokenizer
+    batch: tuple[Batch, Batch, Batch], counts: np.ndarray, row: Size, most_examples: int, tokenizer: Tokenizer
 ) -> tuple[Batch, Batch, Batch]:
-    """Joins a batch of one example a row into `len(counts)` rows, of `counts[row]` examples each."""
+    """Joins a batch of one example a row into `len(counts)` rows of one size, with `counts` examples each."""
     x, y, weights = batch
     real, chosen = x["padding_mask"], weights["mlm"] > 0
     row_of = np.arange(len(counts)).repeat(counts)
@@ -87,7 +87,9 @@ def pack(
 
     def join(values: np.ndarray, used: np.ndarray) -> np.ndarray:
         totals = np.bincount(row_of, used.sum(axis=1), len(counts))
-        return into_slots(np.broadcast_to(values, used.shape)[used], totals, used.shape[1])
+        return into_slots(
+            np.broadcast_to(values, used.shape)[used], totals, row.tokens if used is real else row.predictions
+        )
 
     padding_mask = join(real, real)
     packed_x = {

@@ -60,6 +60,9 @@ class PretrainingDataset(keras.utils.PyDataset):
         short_sequence_rate: The share of rows that stop early, at a random length.
         packed: Whether short examples share a row. It saves the time spent on padding.
         fixed_masks: For evaluation: every epoch is the same, in corpus order, and no row stops early.
+        short_first: For this many batches from the start, each row is packed with sequences of 16 tokens, in
+            which a new model finds a token's neighbours much sooner. Half of a short run is a good choice.
+            All batches then have the packed form. It does not apply with `fixed_masks`, or to rows under 32.
         cache: A folder that keeps the tokens, spans, splits and packing, so that a later run starts at once.
             Another text or tokenizer gets entries of its own. Several processes may share it.
         whole_words_fingerprint: A name for the `whole_words` function and its dictionary, which a cache
@@ -89,6 +92,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         short_sequence_rate: float = 0.1,
         packed: bool = False,
         fixed_masks: bool = False,
+        short_first: int = 0,
         cache: PathLike | None = None,
         whole_words_fingerprint: str | None = None,
         verbose: bool = True,
@@ -112,6 +116,7 @@ class PretrainingDataset(keras.utils.PyDataset):
             short_sequence_rate=short_sequence_rate,
             packed=packed,
             fixed_masks=fixed_masks,
+            short_first=short_first,
             tokenizer=tokenizer,
         )
         self.tokenizer = tokenizer
@@ -143,26 +148,48 @@ class PretrainingDataset(keras.utils.PyDataset):
         return math.ceil(self.num_rows / self._options.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Batch, Batch, Batch]:
-        return self._epochs.serve(self.batch, index)
+        def make(epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
+            return self._batch(epoch, index, self._epochs.step(epoch, index % len(self), len(self)))
+
+        return self._epochs.serve(make, index)
 
     def batch(self, epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
         """Returns `(x, y, weights)`. It depends on the text, the options and these two numbers alone."""
-        epoch = _checks.count("epoch", epoch, minimum=0)
+        return self._batch(_checks.count("epoch", epoch, minimum=0), index, None)
+
+    def _batch(self, epoch: int, index: int, step: int | None) -> tuple[Batch, Batch, Batch]:
+        """`step` is the batch's place in the run, where `fit` asks in an order of its own."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no batch {index}: the indices run from 0 to {len(self) - 1}.")
-        options, index = self._options, int(index) % len(self)
+        options, index, short = self._options, int(index) % len(self), self._short
+        number = epoch * len(self) + index
+        if short is not None and (number if step is None else step) < options.short_first:
+            examples = short.batch(*divmod(number, len(short)))
+            counts = np.full(options.batch_size, options.short_per_row)
+        else:
+            examples, counts = self._examples(epoch, index)
+        if short is None and self._plan is None:
+            return examples
+        row = _packing.Size(options.sequence_length, options.slots)
+        most = 1 if self._plan is None else self._plan.most_examples
+        if short is not None:  # TensorFlow needs one shape for all batches, and JAX compiles once
+            row = row._replace(predictions=max(options.slots, options.short_per_row * short._options.slots))
+            most = max(most, options.short_per_row)
+        return _packing.pack(examples, counts, row, most, self.tokenizer)
 
+    def _examples(self, epoch: int, index: int) -> tuple[tuple[Batch, Batch, Batch], np.ndarray]:
+        """A batch with one example a row, and how many of them each row takes if they are packed."""
+        options = self._options
         # Spread the shortfall over all batches: a last batch of one row would count as much as a full one.
         rows = np.arange(index * self.num_rows // len(self), (index + 1) * self.num_rows // len(self))
         rng = self._rng(_DRAWS, 0 if options.fixed_masks else epoch, index)
         if not options.fixed_masks:
             rows = np.fromiter(map(Permutation(self.num_rows, self._rng(_ORDER, epoch)), rows.tolist()), int)
         if self._plan is None:
-            return self._draw(self._spans(rows), options.batch_size, rng)
+            return self._draw(self._spans(rows), options.batch_size, rng), np.ones(options.batch_size, int)
         spans, counts = self._plan.examples_in(rows)
-        counts = np.pad(counts, (0, options.batch_size - len(rows)))
         examples = self._draw(self._spans(spans), len(spans), rng)
-        return _packing.pack(examples, counts, self._plan.most_examples, self.tokenizer)
+        return examples, np.pad(counts, (0, options.batch_size - len(rows)))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """Holds out a random `fraction` of the documents, and returns `(train, held_out)`.
@@ -187,7 +214,7 @@ class PretrainingDataset(keras.utils.PyDataset):
     def with_options(self, **changes: Any) -> Self:
         """Returns the same text under other options, at epoch 0, without tokenizing it again.
 
-        It takes the constructor's options from `sequence_length` to `fixed_masks`. Word boundaries stay as
+        It takes the constructor's options from `sequence_length` to `short_first`. Word boundaries stay as
         they were found, so `whole_words` is True or False here.
         """
         refuse_unknown(changes)
@@ -235,7 +262,10 @@ class PretrainingDataset(keras.utils.PyDataset):
         """What fixes the batches. The counts and a sample stand for the text, which may be huge."""
         ids = self._store.ids
         text = digest([self._store.counts, ids[:: len(ids) // 4096 + 1]])
-        return dataclasses.asdict(self._options) | {"num_rows": self.num_rows, "digest of the tokens": text}
+        options = dataclasses.asdict(self._options)
+        if self._short is None:
+            del options["short_first"]  # the checkpoints of release 0.1.0 do not name it
+        return options | {"num_rows": self.num_rows, "digest of the tokens": text}
 
     def _set_up(self, store: TokenStore, options: Options) -> None:
         self._store, self._options, self._epochs = store, options, EpochCounter()
@@ -246,6 +276,14 @@ class PretrainingDataset(keras.utils.PyDataset):
         self._reads_spaces = self.tokenizer._cutter.reads_spaces
         self._edges = _pairs.cut_spans(store, self._room)
         self._plan = self._pack() if options.packed else None
+        self._short: PretrainingDataset | None = None
+        if options.short_first and options.short_per_row > 1 and not options.fixed_masks:
+            if self.use_multiprocessing:
+                raise ValueError(
+                    "`short_first` counts the batches that `fit` has read, which worker processes cannot. "
+                    "Leave out `use_multiprocessing`."
+                )
+            self._short = self._derive(store, options.shortened(self.tokenizer))
 
     def _pack(self) -> _packing.Plan:
         options, total = self._options, len(self._edges) - 1
