@@ -97,5 +97,5 @@ $(FLOORS)/installed: pyproject.toml
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) --editable ".[$*,fast]" $(if $(filter torch,$*),torch==2.13.0)
+	$(INSTALL) --editable ".[$*,fast,plots]" $(if $(filter torch,$*),torch==2.13.0)
 	touch $@

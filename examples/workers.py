@@ -20,6 +20,18 @@ BACKEND = keras.backend.backend()
 LOOPBACK = "127.0.0.1"
 
 
+def refusal(count: int, precision: str, accumulate: int) -> str | None:
+    """Why Keras cannot train so on several workers, if it cannot."""
+    if count == 1 or BACKEND != "tensorflow":
+        return None
+    # Keras looks for overflow on the first device only, so that of another would reach the weights.
+    if precision == "mixed_float16":
+        return "on TensorFlow, Keras cannot scale the loss on several workers; use mixed_bfloat16"
+    if accumulate > 1:
+        return "on TensorFlow, Keras cannot accumulate on several workers; use JAX or PyTorch"
+    return None
+
+
 def join(count: int) -> tuple[int, Callable[[], None]]:
     """Call it before the first tensor is made. Returns this worker's number, and a function to leave by."""
     if "RANK" in os.environ and count != (started := int(os.environ["WORLD_SIZE"])):

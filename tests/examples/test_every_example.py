@@ -26,7 +26,7 @@ RUNS = {
     "find_entities": ("passage.txt --model tagger", r"passage.txt: \d+ found"),
     "forecast": ("series.csv --epochs 1 --window 4 --horizon 2", r"at most \d"),
     "online_rtrl": ("--delay 1 --steps 24 --units 2", r"\d%"),
-    "pretrain_bert": ("--corpus corpus.txt --steps 2 --tokens-per-batch 64", "first mask: .*guesses: "),
+    "pretrain_bert": ("--corpus corpus.txt --steps 2 --tokens-per-batch 64", "answer: .*guesses: "),
     "pronounce": ("pairs.tsv --width 8 --layers 1 1 --epochs 1 --batch-size 512", r"4 beams +[\d.]+%"),
     "pronounce_recurrent": ("pairs.tsv --width 8 --batch-size 512", r"4 beams +[\d.]+%"),
     "protein_structure": ("chains.txt chains.txt --epochs 1", r"\(Q3\): \d"),

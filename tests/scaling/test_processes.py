@@ -212,7 +212,7 @@ def test_the_example(tmp_path, workers, precision, accumulate, tensorflow_cannot
         return
     corpus = tmp_path / "corpus.txt"
     corpus.write_text("The cat sat down. Then it slept.\n\nRain fell all day. It was cold.\n\n" * 15)
-    sizes = ("--vocabulary-size", 80, "--sequence-length", 24, "--tokens-per-batch", 96, "--steps", 4)
+    sizes = ("--vocabulary-size", 80, "--sequence-length", 32, "--tokens-per-batch", 128, "--steps", 4)
     arguments = ("--corpus", corpus, "--output", tmp_path, "--resume", "--save-every", 1, *sizes, *flags)
     _, first = start(*arguments, "--cache", tmp_path / "cache", script=EXAMPLE)
     trained = keras.saving.load_model(tmp_path / "model.keras").get_weights()
@@ -220,8 +220,8 @@ def test_the_example(tmp_path, workers, precision, accumulate, tensorflow_cannot
     assert [len(list(tmp_path.glob(f"cache/{kind}-*"))) for kind in ("vocabulary", "tokens")] == [1, 1]
     assert np.isfinite(flat(trained)).all()
 
-    # Without the second phase's checkpoint, that phase alone runs again, here without the cache.
-    (tmp_path / "phase-2" / "checkpoint.npz").unlink()
-    _, second = start(*arguments, script=EXAMPLE)
-    assert second.count("is finished") == 1
-    np.testing.assert_equal(keras.saving.load_model(tmp_path / "model.keras").get_weights(), trained)
+    for is_finished in (True, False):  # without its checkpoint it runs again, here without the cache
+        _, output = start(*arguments, script=EXAMPLE)
+        assert ("is finished" in output) == is_finished
+        np.testing.assert_equal(keras.saving.load_model(tmp_path / "model.keras").get_weights(), trained)
+        (tmp_path / "checkpoint" / "checkpoint.npz").unlink()
