@@ -68,6 +68,7 @@ nav:
       - pretraining.md
       - checkpoints.md
       - classifying.md
+      - embeddings.md
       - entities.md
       - questions.md
   - In production:

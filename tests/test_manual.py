@@ -39,6 +39,7 @@ OUTCOMES = {
     "checkpoints.md": lambda names: trained(names["model"]) and len(names["guesses"]) == 3,
     "classifying.md": lambda names: names["label"].name in GIVEN["labels"] and len(names["relevance"]) == 2,
     "custom-cell.md": lambda names: names["layer"].count_params() == 2 * 640,
+    "embeddings.md": lambda names: trained(names["model"]) and names["recall"] == 1 and names["mrr"] > 0.3,
     "entities.md": lambda names: trained(names["with_crf"]) and len(names["tags"]) == 2,
     "gradients.md": lambda names: names["loss"] < 0.05,
     "labelling.md": lambda names: names["best"].label_ids == [1, 1],

@@ -1,7 +1,8 @@
-"""Scores for labelled sequences.
+"""Scores for labelled sequences, and for search.
 
 `TokenAccuracy` is for `compile`. The functions run on the host. Each compares references with predictions:
 two lists of unpadded sequences of names or ids. `ksl.callbacks.LabellingMetrics` runs them after each epoch.
+For `recall_at_k` and `mean_reciprocal_rank`, they are each query's relevant documents and its ranking.
 """
 
 from keras_seqlab.metrics.rates import impossible_rows, label_accuracy, label_error_rate, sequence_accuracy
@@ -13,6 +14,7 @@ from keras_seqlab.metrics.reports import (
     entity_scores,
     label_scores,
 )
+from keras_seqlab.metrics.retrieval import mean_reciprocal_rank, recall_at_k
 from keras_seqlab.metrics.token_accuracy import TokenAccuracy
 
 __all__ = [
@@ -26,5 +28,7 @@ __all__ = [
     "label_accuracy",
     "label_error_rate",
     "label_scores",
+    "mean_reciprocal_rank",
+    "recall_at_k",
     "sequence_accuracy",
 ]

@@ -1,7 +1,8 @@
 """Whole models, ready for `compile` and `fit`."""
 
 from keras_seqlab.models.bert.checkpoints.weights import LoadingReport
-from keras_seqlab.models.bert.classifier import BertClassifier, Label
+from keras_seqlab.models.bert.classifier import BertClassifier, Label, Match
+from keras_seqlab.models.bert.embedder import BertEmbedder
 from keras_seqlab.models.bert.encoder import BertEncoder
 from keras_seqlab.models.bert.pretrainer import BertPretrainer, Guess
 from keras_seqlab.models.bert.span_extractor import Answer, BertSpanExtractor
@@ -13,6 +14,7 @@ from keras_seqlab.models.seq2seq.transformer import Transformer
 __all__ = [
     "Answer",
     "BertClassifier",
+    "BertEmbedder",
     "BertEncoder",
     "BertPretrainer",
     "BertSpanExtractor",
@@ -21,6 +23,7 @@ __all__ = [
     "Guess",
     "Label",
     "LoadingReport",
+    "Match",
     "NonAutoregressiveTransformer",
     "Transformer",
     "replace_layers",

@@ -37,8 +37,8 @@ def draw(path, text):
     image.save(path)
 
 
-def write_checkpoint(folder, labels=None, positions=16):
-    """A tiny random BERT: an encoder, or a tagger if it has `labels`."""
+def write_checkpoint(folder, labels=None, positions=16, head=BertTagger):
+    """A tiny random BERT: an encoder, or one under `head` if it has `labels`."""
     tokenizer = WordPieceTokenizer(PIECES.split())
     model = BertEncoder(tokenizer.vocabulary_size, 1, 2, 16, 16, max_sequence_length=positions, dropout=0)
-    (BertTagger(model, labels=labels) if labels else model).save_pretrained(folder, tokenizer=tokenizer)
+    (head(model, labels=labels) if labels else model).save_pretrained(folder, tokenizer=tokenizer)

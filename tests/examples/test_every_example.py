@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from keras_seqlab.models import BertClassifier
 from tests.examples import files
 from tests.helpers import EXAMPLES, SLOW_WHERE_COMPILED
 
@@ -31,6 +32,10 @@ RUNS = {
     "pronounce_recurrent": ("pairs.tsv --width 8 --batch-size 512", r"4 beams +[\d.]+%"),
     "protein_structure": ("chains.txt chains.txt --epochs 1", r"\(Q3\): \d"),
     "read_lines": ("lines --epochs 1 --read lines/ab.png", r"error rate: \d.*ab.png: "),
+    "search_documents": (
+        "passage.txt pets.csv --field Text --model bert --reranker reranker --query Who?",
+        r"3 documents in 3 passages.*document \d: ",
+    ),
     "tag_entities": ("tagged.txt tagged.txt tagged.txt --epochs 1", r"all +[\d.]+%"),
     "tag_words": ("tagged.txt tagged.txt tagged.txt --epochs 1", r"Test accuracy: \d"),
 }
@@ -71,4 +76,5 @@ def test_a_tiny_run(run, own_files, name):
     if "--model" in arguments:
         files.write_checkpoint("bert")
         files.write_checkpoint("tagger", labels=["O", "B-x", "I-x"])
+        files.write_checkpoint("reranker", labels=["relevant"], head=BertClassifier)
     assert re.search(ending, run(name, *arguments.split()), re.DOTALL)

@@ -11,14 +11,14 @@ from keras import ops
 from keras_seqlab import _backend, _checks, _limits, _masks
 from keras_seqlab._config import config_of, register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
-from keras_seqlab.data.tokenizers.base import Tokenizer
+from keras_seqlab.data.tokenizers.base import Tokenizer, as_list
 from keras_seqlab.initializers import BertNormal, undrawn
 from keras_seqlab.layers import LearnedPositionalEncoding, TransformerEncoder
 from keras_seqlab.layers.transformer._dropout import Dropout
 from keras_seqlab.layers.transformer._parts import is_unobserved, look_up, norm, project, run
 from keras_seqlab.models.base import Model
 from keras_seqlab.models.bert import exporting, growing, keras_hub, rows
-from keras_seqlab.models.bert.checkpoints import configuration, pretrained, weights
+from keras_seqlab.models.bert.checkpoints import configuration, pretrained, sentence_transformers, weights
 from keras_seqlab.models.bert.checkpoints.architecture import Architecture
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.layout import Layout
@@ -111,6 +111,7 @@ class BertEncoder(Model):
 
     _kind = "encoder"
     _returns = "values"
+    _checkpoint_modules: sentence_transformers.Modules | str | None = None  # for `embed` to warn by
     loading_report: weights.LoadingReport | None = None
     """After `from_pretrained`, the names of the `fresh` and the `unused` weights."""
 
@@ -379,6 +380,8 @@ class BertEncoder(Model):
     ) -> np.ndarray:
         """A vector for each text: (texts, hidden_dim), or (hidden_dim,) for a lone string.
 
+        It warns if the encoder's checkpoint asks for other vectors, which `BertEmbedder` gives.
+
         Args:
             texts: A string, or several.
             tokenizer: The model's tokenizer.
@@ -396,7 +399,10 @@ class BertEncoder(Model):
         """
         _checks.one_of("pooling", pooling, ("mean", "cls"))
         limit = rows.row_limit(self, tokenizer, max_length)
-        inputs = rows.whole_texts(tokenizer, texts, None, limit, truncate)
+        listed = as_list("texts", texts)
+        inputs = rows.whole_texts(tokenizer, listed, None, limit, truncate)
+        if (asked := self._checkpoint_modules) is not None:
+            sentence_transformers.warn_of_differences(asked, listed, inputs, tokenizer, pooling, normalize)
         vectors = np.zeros((len(inputs), self.hidden_dim), "float32")
         share_rows = len(inputs) > 1 and self._is_unobserved(self.blocks)
         for index, tokens in rows.sequence_outputs(self, inputs, batch_size, limit, share_rows):

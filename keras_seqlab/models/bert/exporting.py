@@ -15,6 +15,7 @@ _INPUTS = {
     "segment_ids": ("int32", "time"),
     "padding_mask": ("bool", "time"),
     "word_mask": ("bool", "time"),
+    "pooling_mask": ("bool", "time"),
     "mask_positions": ("int32", "positions"),
     "example_ids": ("int32", "time"),
     "cls_positions": ("int32", "examples"),
@@ -34,8 +35,8 @@ def export(
 ) -> None:
     """As `keras.Model.export`, with named inputs and free batch and time axes.
 
-    In ONNX the outputs have the names of the model's dictionary, and a lone output is `logits`. ONNX
-    needs the TensorFlow backend, and a SavedModel TensorFlow or JAX.
+    In ONNX the outputs have the names of the model's dictionary, and a lone output is `logits`, or an
+    embedder's `embeddings`. ONNX needs the TensorFlow backend, and a SavedModel TensorFlow or JAX.
 
     Args:
         filepath, format, verbose, **kwargs: As in Keras.
@@ -75,13 +76,13 @@ def _export_onnx(
     with staged(path.parent) as folder:
         keras.Model.export(model, str(folder / path.name), "onnx", False, [specs], **kwargs)
         exported = onnx.load(folder / path.name)
-        _name(exported.graph)
+        _name(exported.graph, getattr(model, "_output_name", "logits"))
         onnx.save(exported, folder / path.name)
     if verbose is None or verbose:
         print(f"Saved artifact at '{path}'.")
 
 
-def _name(graph: Any) -> None:
+def _name(graph: Any, lone_output: str) -> None:
     """Names the free axes, and a lone output."""
     for value in graph.input:
         batch, second = value.type.tensor_type.shape.dim
@@ -91,5 +92,5 @@ def _name(graph: Any) -> None:
     # `tf2onnx` names outputs after their keys, and one without a key after a TensorFlow operation.
     output = graph.output[0]
     if ":" in output.name:
-        graph.node.add(op_type="Identity", name="logits", input=[output.name], output=["logits"])
-        output.name = "logits"
+        graph.node.add(op_type="Identity", name=lone_output, input=[output.name], output=[lone_output])
+        output.name = lone_output

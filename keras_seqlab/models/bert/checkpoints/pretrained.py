@@ -13,7 +13,7 @@ from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
 from keras_seqlab.data.tokenizers.base import Tokenizer
 from keras_seqlab.models.bert import labelled, rows
-from keras_seqlab.models.bert.checkpoints import configuration, files, weights
+from keras_seqlab.models.bert.checkpoints import configuration, files, sentence_transformers, weights
 
 _Model = TypeVar("_Model", bound=keras.Model)
 _NAMES_SHOWN = 12
@@ -51,7 +51,9 @@ def from_pretrained(
     source = Source(name_or_folder, revision, subfolder, token, cache_dir, local_files_only)
     checkpoint = files.Checkpoint(source)
     model = cls._shaped_like(checkpoint, options)
-    table, head = checkpoint.table, checkpoint.table.heads[model._kind]
+    table, head = checkpoint.table, getattr(model, "_head_entry", checkpoint.table.heads["encoder"])
+    if model is encoder_of(model):
+        model._checkpoint_modules = sentence_transformers.wishes(source)
     slots = weights.encoder_slots(table, encoder_of(model)) | weights.slots(model, head.layers)
     if model._kind in labelled.COUNT_ARGUMENTS:
         report = labelled.load(model, slots, checkpoint)
