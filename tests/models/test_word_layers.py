@@ -285,6 +285,28 @@ def test_a_published_head_is_kept_under_a_crf_and_not_over_a_recurrent_layer(tmp
     assert_close(model.encoder.get_weights(), plain.encoder.get_weights())
 
 
+@keras.saving.register_keras_serializable(package="tests")
+class ByHand(BertTagger):
+    def build(self, input_shape=None):
+        self.recurrent, self.crf = GRU(3, return_sequences=True), ksl.layers.CRF(3)
+        for layer in (self.recurrent, self.crf):
+            layer.build((None, None, 3))
+        super().build(input_shape)
+
+    def call(self, inputs, training=False):
+        return self.crf(self.recurrent(super().call(inputs, training)))
+
+
+@quick_on_torch_only
+def test_a_subclass_may_have_layers_of_its_own_under_the_same_names(tmp_path):
+    plain = tagger()
+    plain.save_pretrained(tmp_path)
+    model, (x, _) = ByHand.from_pretrained(tmp_path), batch(plain)
+    model.compile(loss=ksl.losses.CRF())
+    model.save(tmp_path / "own.keras")
+    assert_close(keras.saving.load_model(tmp_path / "own.keras")(x), model.crf(model.recurrent(plain(x))))
+
+
 @quick_on_torch_only
 def test_a_larger_vocabulary_keeps_the_layers():
     model, tokenizer = tagger(recurrent=blstm(), crf=True), ksl.data.WordPieceTokenizer(PIECES.split())

@@ -76,7 +76,7 @@ def head_arguments(kind: str, checkpoint: Checkpoint, options: Config, **if_kept
 def load(model: Any, slots: dict[str, weights.Slot], checkpoint: Checkpoint) -> weights.LoadingReport:
     """As `weights.load`. The head is taken only if it is of this kind and size."""
     stored, head = _stored(model._kind, checkpoint), _tensors(model._kind, checkpoint)
-    reads_another_layer = getattr(model, "recurrent", None) is not None
+    reads_another_layer = getattr(model, "_has_recurrent", False)
     if stored is None or len(stored) != len(model.labels) or reads_another_layer:
         return weights.load(slots, checkpoint, skip=head)
     report = weights.load(slots, checkpoint)

@@ -121,24 +121,26 @@ class BertTagger(BertTask):
         width = encoder.hidden_dim
         if recurrent is not None:
             width = tagger_layers.build_recurrent(recurrent, width)
-        self.recurrent = recurrent
+        self.recurrent: Any = recurrent
         self.head = keras.layers.Dense(
             self.num_tags, kernel_initializer=BertNormal(), dtype=self.dtype_policy, name="head"
         )
         self.head.build((None, width))
-        self.crf = tagger_layers.make_crf(crf, self.labels, allowed_transitions, self.dtype_policy)
+        self.crf: Any = tagger_layers.make_crf(crf, self.labels, allowed_transitions, self.dtype_policy)
+        # Noted apart, since a subclass may keep layers of its own under those two names.
+        self._has_recurrent, self._has_crf = recurrent is not None, bool(crf)
         self.build()
         self.word_habits = frozenset(strings("word_habits", word_habits))
 
     @property
     def _links_words(self) -> bool:
         """Whether a layer above the encoder goes from word to word."""
-        return self.recurrent is not None or self.crf is not None
+        return self._has_recurrent or self._has_crf
 
     @property
     def _beyond_checkpoints(self) -> tuple[str, ...]:
         """The layers that no checkpoint holds."""
-        return tuple(name for name in ("recurrent", "crf") if getattr(self, name) is not None)
+        return ("recurrent",) * self._has_recurrent + ("crf",) * self._has_crf
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
         own = ("word_mask", *tagger_rows.NEIGHBOUR_KEYS)
@@ -151,19 +153,19 @@ class BertTagger(BertTask):
                 f"the keys {list(inputs)}. `make_dataset` makes such inputs, and `tag` takes words."
             )
         words = _real(inputs, "word_mask")
-        if self.recurrent is not None:
+        if self._has_recurrent:
             read = ops.logical_or(words, _real(inputs, "context_mask")) if "context_mask" in inputs else words
             x = tagger_layers.run_recurrent(self.recurrent, x, read, training)
             x = self._dropout(x, training=training)
         logits = _masks.zero_padding(self.head(x), words)
-        if self.crf is None:
+        if not self._has_crf:
             return _masks.attach(logits, words)
         cuts = {key: _real(inputs, key) for key in ("cut_before", "cut_after") if key in inputs}
         return self.crf(logits, mask=words, **cuts)
 
     def compute_mask(self, inputs: Mapping[str, Tensor], previous_mask: Any) -> Tensor | None:
         words = _real(inputs, "word_mask")
-        return words if self.crf is None else self.crf.compute_mask(None, words)
+        return self.crf.compute_mask(None, words) if self._has_crf else words
 
     def make_dataset(
         self,
@@ -191,12 +193,12 @@ class BertTagger(BertTask):
         listed = [strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]
         texts = tokenizer.tokenize_words(listed)
         windows = tagger_rows.windows(texts, tokenizer, limit, overlap, self._links_words)
-        if self.crf is not None and options.get("class_weight") is not None:
+        if self._has_crf and options.get("class_weight") is not None:
             raise ValueError(_NO_CLASS_WEIGHT)
         if sample_weight is not None:
             weights = tagger_rows.word_weights(sample_weight, texts)
             options["sample_weight"] = (
-                windows.spread(weights, "float32") if self.crf is None else windows.one_a_row(weights)
+                windows.one_a_row(weights) if self._has_crf else windows.spread(weights, "float32")
             )
         targets = None
         if tags is not None:
@@ -221,7 +223,7 @@ class BertTagger(BertTask):
                     f"Sentence {index} has {len(pieces.first_pieces)} words and {len(ids[index])} tags. Give "
                     "one tag a word."
                 )
-        if self.crf is not None:
+        if self._has_crf:
             tagger_layers.check_legal(self.crf, self.labels, ids)
         return ids
 
@@ -305,14 +307,14 @@ class BertTagger(BertTask):
     ) -> list[_Tagged]:
         windows = tagger_rows.windows(texts, tokenizer, limit, overlap, self._links_words)
         outputs = rows.predict(self, windows.inputs, batch_size, limit)
-        if self.crf is None:
+        if not self._has_crf:
             outputs = ((row, y[np.flatnonzero(windows.inputs[row]["word_mask"])]) for row, y in outputs)
         found = {index: self._decoded(parts) for index, parts in windows.by_sentence(outputs)}
         return [found[index] for index in range(len(texts))]
 
     def _decoded(self, outputs: list[np.ndarray]) -> _Tagged:
         """From the outputs of a sentence's windows."""
-        if self.crf is None:
+        if not self._has_crf:
             probabilities = rows.softmax(np.concatenate(outputs))
             ids = probabilities.argmax(axis=1)
         else:
@@ -323,7 +325,7 @@ class BertTagger(BertTask):
     @contextlib.contextmanager
     def _class_weighted(self, class_weight: Any, arguments: Config) -> Iterator[Config]:
         """Keras would give a whole row the weight of the position of its largest tag."""
-        if self.crf is not None:
+        if self._has_crf:
             raise ValueError(_NO_CLASS_WEIGHT)
         weights = _class_weights.by_id(class_weight, self.labels, self.num_tags)
         data, tags = arguments.get("x"), arguments.get("y")
@@ -351,20 +353,20 @@ class BertTagger(BertTask):
         """
         super().compile(optimizer, loss, *args, **kwargs)
         if type(self).call is BertTagger.call:  # a user's own may return anything
-            tagger_layers.check_scoring(_internals.compile_arguments(self), self.crf is not None)
+            tagger_layers.check_scoring(_internals.compile_arguments(self), self._has_crf)
 
     def _compile_defaults(self) -> Config:
         defaults = super()._compile_defaults()
         if self._links_words and len(self.trainable_weights) > len(self.encoder.trainable_weights):
             defaults["optimizer"].head_rate_factor = _HEAD_RATE_FACTOR
-        loss = losses.TokenCrossentropy(from_logits=True) if self.crf is None else losses.CRF()
+        loss = losses.CRF() if self._has_crf else losses.TokenCrossentropy(from_logits=True)
         return defaults | {"loss": loss, "weighted_metrics": [TokenAccuracy("accuracy")]}
 
     def get_config(self) -> Config:
         own: Config = {"labels": list(self.labels), "head_dropout": self.head_dropout}
-        if self.recurrent is not None:
+        if self._has_recurrent:
             own["recurrent"] = keras.saving.serialize_keras_object(self.recurrent)
-        if self.crf is not None:
+        if self._has_crf:
             own |= {"crf": True, "allowed_transitions": self.crf.get_config()["allowed_transitions"]}
         return super().get_config() | own | self._habits_config()
 
