@@ -55,13 +55,13 @@ class BertAdam(DenseOptimizer):
         self.beta_2 = _checks.rate("beta_2", beta_2)
         self.epsilon = _checks.positive("epsilon", epsilon)
         self.bias_correction = bias_correction
-        self.layer_decay = _checks.positive("layer_decay", layer_decay)
-        if self.layer_decay > 1:
+        self._layer_decay = _checks.positive("layer_decay", layer_decay)
+        if self._layer_decay > 1:
             raise ValueError(
                 "`layer_decay` multiplies the rate from each block to the one below, so it is at most 1, "
                 f"such as 0.9. Received: layer_decay={layer_decay!r}"
             )
-        self.head_rate_factor = _checks.positive("head_rate_factor", head_rate_factor)
+        self._head_rate_factor = _checks.positive("head_rate_factor", head_rate_factor)
         self.exclude_from_weight_decay()
 
     def exclude_from_weight_decay(
@@ -81,18 +81,18 @@ class BertAdam(DenseOptimizer):
 
     def _factor(self, variable: keras.Variable) -> float:
         depth = self._depths[_internals.index_of(self, variable)]
-        return self.head_rate_factor if depth is None else self.layer_decay**depth
+        return self._head_rate_factor if depth is None else self._layer_decay**depth
 
     def _refuse_idle_options(self) -> None:
         """Not in `build`, where it would keep a model from loading that was frozen after its training."""
-        if self.layer_decay != 1 and all(depth is None for depth in self._depths):
+        if self._layer_decay != 1 and all(depth is None for depth in self._depths):
             raise ValueError(
-                f"`layer_decay={self.layer_decay}` applies to the weights of a `BertEncoder`, and this "
+                f"`layer_decay={self._layer_decay}` applies to the weights of a `BertEncoder`, and this "
                 "optimizer trains none. Leave it out, or make the encoder trainable and compile anew."
             )
-        if self.head_rate_factor != 1 and None not in self._depths:
+        if self._head_rate_factor != 1 and None not in self._depths:
             raise ValueError(
-                f"`head_rate_factor={self.head_rate_factor}` applies to the weights outside the "
+                f"`head_rate_factor={self._head_rate_factor}` applies to the weights outside the "
                 "`BertEncoder`, and this optimizer trains none. Compile with an optimizer without it."
             )
 
@@ -168,8 +168,9 @@ class BertAdam(DenseOptimizer):
         self.assign_sub(variable, momentum * rate / (ops.sqrt(velocity) + self.epsilon))
 
     def get_config(self) -> Config:
+        factors = {"layer_decay": self._layer_decay, "head_rate_factor": self._head_rate_factor}
         adam = config_of(self, "beta_1", "beta_2", "epsilon", "bias_correction")
-        return super().get_config() | adam | config_of(self, "layer_decay", "head_rate_factor")
+        return super().get_config() | adam | {name: factor for name, factor in factors.items() if factor != 1}
 
 
 def bert_optimizer(

@@ -59,8 +59,12 @@ def test_a_bias_is_added_to_the_scores_of_real_steps_only():
         assert_close(found[row, MASK[row]], transformer.attention(weights, x, x, bias=own))
     with pytest.raises(ValueError, match=r"`attention_bias` must be \(queries, keys\)"):
         layer(X, X, attention_bias=np.zeros((5, 4), "float32"))
+    with pytest.raises(ValueError, match="Pass a mask as `attention_mask`"):
+        layer(X, X, attention_bias=np.tri(5, dtype=bool))
 
 
 def test_rotary_needs_pairs_of_channels():
     with pytest.raises(ValueError, match="`key_dim` must be even"):
         layers.MultiHeadAttention(2, 3, rotary=True)
+    with pytest.raises(ValueError, match="Pass `rotary=True` too"):
+        layers.MultiHeadAttention(2, 4, rotary_base=500)

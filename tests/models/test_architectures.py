@@ -7,9 +7,11 @@ import warnings
 import keras
 import numpy as np
 import pytest
+import transformers
 
 import keras_seqlab as ksl
 from keras_seqlab.models import BertClassifier, BertEncoder, BertPretrainer, BertSpanExtractor, BertTagger
+from tests.data import tiny_tokenizers
 from tests.helpers import SLOW_WHERE_COMPILED, array, assert_close
 from tests.models.peers import (
     PAIRS,
@@ -154,7 +156,11 @@ def test_modernberts_mean_pooling_and_own_activation(tmp_path):
 
 def test_both_spellings_of_modernberts_configuration(tmp_path):
     new = convert(make_relative("modernbert", "Model"), BertEncoder, tmp_path)
-    assert (new.global_every, new.rotary_base, new.local_rotary_base) == (2, 50, 7)
+    assert [new.get_config()[key] for key in ("global_every", "rotary_base", "local_rotary_base")] == [
+        2,
+        50,
+        7,
+    ]
     old = {"global_attn_every_n_layers": 2, "global_rope_theta": 50, "local_rope_theta": 7}
     edit_config(tmp_path, rope_parameters=None, layer_types=None, name_or_path="x", **old)
     assert BertEncoder.from_pretrained(tmp_path, name=new.name).get_config() == new.get_config()
@@ -209,7 +215,7 @@ def test_a_new_model_is_written_for_transformers(tmp_path, architecture, tokeniz
     with pytest.warns(UserWarning, match="no next-sentence head") as caught:
         peer = reopen(model, tmp_path, "AutoModelForMaskedLM", tokenizer=tokenizer)
     is_told = any("takes token 1" in str(warning.message) for warning in caught)
-    assert is_told == (architecture == "mpnet" and tokenizer is not None)
+    assert is_told == (architecture == "mpnet" or (architecture == "roberta" and tokenizer is None))
     x = TOKENIZER(TEXTS, PAIRS, sequence_length=16)
     assert_close(comparable(model.predict_on_batch(x)), comparable(run_peer(peer, x)))
     assert_close(load_quietly(BertEncoder, tmp_path).get_weights(), encoder.get_weights())
@@ -307,9 +313,80 @@ def test_rank_orders_passages_by_the_cross_encoders_scores(tmp_path):
         model.rank("Who sat?", "cafe", PADS_WITH_ONE)
 
     two = BertClassifier(model.encoder, labels=["no", "yes"])
-    two._transform.set_weights(model._transform.get_weights())
+    two._head_dense.set_weights(model._head_dense.get_weights())
     two.head.kernel.assign(array(model.head.kernel) * [-1, 1])
     with pytest.raises(ValueError, match="Pass `label=`"):
         two.rank("Who sat?", passages, PADS_WITH_ONE)
     yes, no = (two.rank("Who sat?", PAIRS, PADS_WITH_ONE, label=name) for name in ("yes", 0))
     assert [m.index for m in yes] == [m.index for m in no[::-1]] == np.argsort(-scores[:3]).tolist()
+
+    two.head.bias.assign([0, 30])  # every probability is now 1
+    sure = two.rank("Who sat?", PAIRS, PADS_WITH_ONE, label="yes")
+    assert [(match.index, match.score) for match in sure] == [(match.index, 1) for match in yes]
+
+
+def test_a_tokenizer_that_does_not_suit_the_model_draws_a_warning(tmp_path):
+    encoder = convert(make_relative("mpnet", "Model"), BertEncoder, tmp_path)
+    with pytest.warns(UserWarning, match="pads with token 0 and the model with 1"):
+        encoder.embed("cats", TOKENIZER)
+    TOKENIZER.save_pretrained(tmp_path)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_input_names": ["input_ids"]}))
+    model = BertClassifier(BertEncoder(TOKENIZER.vocabulary_size, 1, 2, 8, 12), 2)
+    with pytest.warns(UserWarning, match="by their segment ids"):
+        model.score("cats", ksl.data.Tokenizer.from_pretrained(tmp_path), pairs="dogs")
+
+
+def test_a_next_sentence_head_that_no_checkpoint_holds_is_listed(tmp_path):
+    make_relative("roberta", "ForMaskedLM").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"before you rely on them: pooler\.dense\.weight.*nsp_head"):
+        BertPretrainer.from_pretrained(tmp_path, next_sentence=True)
+
+
+def test_a_saved_tagger_tells_transformers_to_read_words_as_it_did(tmp_path):
+    tokenizer = ksl.data.Tokenizer.from_pretrained(tiny_tokenizers.save("roberta", tmp_path / "tokenizer"))
+    encoder = BertEncoder(tokenizer.vocabulary_size, 1, 2, 8, 12, architecture="roberta")
+    model, words = BertTagger(encoder, 2), [["the", "cat", "sat"]]
+    model.save_pretrained(tmp_path, tokenizer=tokenizer)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)(words, is_split_into_words=True)
+    for ours in (tokenizer, ksl.data.Tokenizer.from_pretrained(tmp_path)):
+        assert model.make_dataset(words, None, ours)[0][0]["token_ids"].tolist() == theirs["input_ids"]
+
+
+def test_fewer_long_texts_run_together(monkeypatch):
+    encoder, shapes = BertEncoder(23, 1, 1, 2, 2, architecture="modernbert", max_sequence_length=2048), []
+
+    def outputs(model, batch):
+        shapes.append(batch["token_ids"].shape)
+        return {"sequence_output": np.zeros((*shapes[-1], 2))}
+
+    monkeypatch.setattr(ksl._inference, "outputs", outputs)
+    encoder.embed(["a " * 2046] * 3 + ["a " * 510] * 33, TOKENIZER)
+    assert shapes == [(2, 2048), (2, 2048), (32, 512)]
+
+
+def test_a_subclass_keeps_its_own_attributes_of_the_names_that_options_have():
+    class Encoder(BertEncoder):
+        def build(self, input_shape=None):
+            self.architecture, self.rotary_base = "mine", 3
+            self.embedding_projection = self.relative_bias = self.final_norm = keras.layers.Rescaling(2)
+
+    class Block(ksl.layers.TransformerEncoder):
+        gated = rotary = property(lambda self: True)
+
+    class Attention(ksl.layers.MultiHeadAttention):
+        rotary = property(lambda self: True)
+
+    x = np.linspace(-1, 1, 24, dtype="float32").reshape(1, 3, 8)
+    for kind, sizes, inputs in (
+        (Encoder, (23, 1, 2, 8, 12), [X]),
+        (Block, (4, 2), [x]),
+        (Attention, (2, 4), [x, x]),
+    ):
+        mine, plain = kind(*sizes), kind.__base__(*sizes)
+        mine(*inputs), plain(*inputs)
+        mine.set_weights(plain.get_weights())
+        assert_close(keras.tree.flatten(mine(*inputs)), keras.tree.flatten(plain(*inputs)))
+    grown = ksl.data.WordPieceTokenizer(TOKENIZER.vocabulary)
+    grown.add_tokens(["cats"])
+    assert type(BertClassifier(Encoder(23, 1, 2, 8, 12), 2).with_vocabulary(grown).encoder) is Encoder

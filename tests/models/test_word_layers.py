@@ -263,7 +263,7 @@ def test_what_suits_no_crf_is_told(tmp_path):
 def test_only_the_default_optimizer_gets_a_faster_head():
     def factor(model, *optimizer):
         model.compile(*optimizer)
-        return model.optimizer.head_rate_factor
+        return model.optimizer.get_config().get("head_rate_factor", 1)
 
     assert [factor(tagger(crf=True)), factor(tagger(recurrent=blstm())), factor(tagger())] == [30, 30, 1]
     assert factor(tagger(crf=True), ksl.optimizers.BertAdam()) == 1

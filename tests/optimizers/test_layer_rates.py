@@ -138,7 +138,7 @@ def test_an_option_that_matches_no_weight_is_an_error(tmp_path):
         step(model.trainable_weights, layer_decay=0.5)
     model.optimizer.build(model.trainable_weights)
     model.save(tmp_path / "frozen.keras")
-    assert keras.saving.load_model(tmp_path / "frozen.keras").optimizer.layer_decay == 0.5
+    assert keras.saving.load_model(tmp_path / "frozen.keras").optimizer.get_config()["layer_decay"] == 0.5
 
 
 @pytest.mark.parametrize("option", [{"layer_decay": 0}, {"layer_decay": 1.1}, {"head_rate_factor": -1}])

@@ -1,5 +1,6 @@
 """What the encoder's and the decoder's blocks share."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -12,7 +13,20 @@ from keras_seqlab.layers import _remat, _settings
 from keras_seqlab.layers.transformer import _parts
 from keras_seqlab.layers.transformer._dropout import Dropout
 from keras_seqlab.layers.transformer._parts import project, run
+from keras_seqlab.layers.transformer._rotary import USUAL_BASE
 from keras_seqlab.layers.transformer.attention import MultiHeadAttention
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """These are no attributes of the block, where a subclass's own of the same names would change it."""
+
+    gated: bool = False
+    rotary: bool = False
+    rotary_base: float = USUAL_BASE
+    sliding_window: int | None = None
+    use_bias: bool = True
+    use_attention_norm: bool = True
 
 
 class Block(keras.Layer):
@@ -34,7 +48,7 @@ class Block(keras.Layer):
         bias_initializer: Any = "zeros",
         gated: bool = False,
         rotary: bool = False,
-        rotary_base: float = 10_000.0,
+        rotary_base: float = USUAL_BASE,
         sliding_window: int | None = None,
         use_bias: bool = True,
         use_attention_norm: bool = True,
@@ -54,8 +68,7 @@ class Block(keras.Layer):
         self.normalize_first = normalize_first
         self.kernel_initializer = initializers.get(kernel_initializer)
         self.bias_initializer = initializers.get(bias_initializer)
-        self.gated, self.use_bias, self.use_attention_norm = gated, use_bias, use_attention_norm
-        self.rotary, self.rotary_base, self.sliding_window = rotary, rotary_base, sliding_window
+        self._form = _Form(bool(gated), rotary, rotary_base, sliding_window, use_bias, use_attention_norm)
         self.supports_masking = True
 
     def _make_self_attention(self, inputs_shape: Shape) -> None:
@@ -66,16 +79,19 @@ class Block(keras.Layer):
                 f"and width {self._width}."
             )
         _limits.check_weights(self, 2 * self._width * (2 * self._width + self.intermediate_dim))
-        by_position = config_of(self, "rotary", "rotary_base", "sliding_window")
+        by_position = config_of(self._form, "rotary", "rotary_base", "sliding_window")
         self.self_attention = self._attention("self_attention", inputs_shape, inputs_shape, **by_position)
-        self.self_attention_norm = self._norm("self_attention_norm") if self.use_attention_norm else None
+        self.self_attention_norm = (
+            self._norm("self_attention_norm") if self._form.use_attention_norm else None
+        )
 
     def _make_feed_forward(self) -> None:
         width, inner = self._width, self.intermediate_dim
         self.intermediate_dense = self._dense(
             "intermediate_dense", width, inner, _export.activation(self.activation)
         )
-        self.gated_dense = self._dense("gated_dense", width, inner) if self.gated else None
+        if self._form.gated:
+            self.gated_dense = self._dense("gated_dense", width, inner)
         self.output_dense = self._dense("output_dense", inner, width)
         self.feedforward_norm = self._norm("feedforward_norm")
         self._residual_dropout = Dropout(self.dropout, dtype=self.dtype_policy, name="dropout")
@@ -85,11 +101,11 @@ class Block(keras.Layer):
 
         def network(steps: Tensor) -> Tensor:
             hidden = project(self, self.intermediate_dense, steps)
-            if self.gated:
+            if self._form.gated:
                 hidden = hidden * project(self, self.gated_dense, steps)
             return project(self, self.output_dense, hidden)
 
-        maps = (self.intermediate_dense, self.output_dense, *[self.gated_dense] * self.gated)
+        maps = [self.intermediate_dense, self.output_dense, *([self.gated_dense] if self._form.gated else [])]
         if mask is not None and all(_parts.maps_each_step(self, dense, x) for dense in maps):
             return _backend.at_real_steps(network, x, mask)
         return network(x)
@@ -108,7 +124,7 @@ class Block(keras.Layer):
             self.num_heads,
             self._width // self.num_heads,
             dropout=self.attention_dropout,
-            use_bias=self.use_bias,
+            use_bias=self._form.use_bias,
             kernel_initializer=clone(self.kernel_initializer),
             bias_initializer=clone(self.bias_initializer),
             dtype=self.dtype_policy,
@@ -120,14 +136,14 @@ class Block(keras.Layer):
         return attention
 
     def _dense(self, name: str, input_dim: int, units: int, activation: Any = None) -> keras.Layer:
-        bias = {"use_bias": self.use_bias, "bias_initializer": clone(self.bias_initializer)}
+        bias = {"use_bias": self._form.use_bias, "bias_initializer": clone(self.bias_initializer)}
         return _parts.dense(self, name, input_dim, units, activation=activation, **bias)
 
     def _norm(self, name: str) -> keras.Layer:
-        return _parts.norm(self, name, self._width, self.use_bias)
+        return _parts.norm(self, name, self._width, self._form.use_bias)
 
     def get_config(self) -> Config:
         sizes = ("intermediate_dim", "num_heads", "dropout", "attention_dropout", "layer_norm_epsilon")
         others = ("activation", "normalize_first", "kernel_initializer", "bias_initializer")
-        form = ("gated", "rotary", "rotary_base", "sliding_window", "use_bias", "use_attention_norm")
-        return super().get_config() | _settings.record(self) | config_of(self, *sizes, *others, *form)
+        form = {name: value for name, value in vars(self._form).items() if value != getattr(_Form, name)}
+        return super().get_config() | _settings.record(self) | config_of(self, *sizes, *others) | form

@@ -6,6 +6,8 @@ from keras import ops
 from keras_seqlab._types import Tensor
 from keras_seqlab.layers._precision import at_least_float32
 
+USUAL_BASE = 10_000.0
+
 
 def rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
     """Turns channels `k` and `k + depth / 2` of (batch, time, heads, depth) by `position / base^(2k/depth)`.

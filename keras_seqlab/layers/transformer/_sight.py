@@ -103,7 +103,9 @@ def _causal(queries: Tensor, keys: Tensor, first: Tensor | None) -> Tensor:
 
 
 def _within(window: int, queries: Steps, keys: Steps) -> Tensor:
-    return (ops.abs(queries.positions()[:, :, None] - keys.positions()[:, None]) < window)[:, None]
+    # Comparing gives booleans at once, where subtracting would take four bytes for each pair.
+    asking, offered = queries.positions()[:, None, :, None], keys.positions()[:, None, None]
+    return ops.logical_and(asking < offered + window, offered < asking + window)
 
 
 def _explicit(mask: Tensor, num_heads: int, query: Tensor, keys: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from keras_seqlab.layers.transformer import _cache, _sight
 from keras_seqlab.layers.transformer._cache import Memory
 from keras_seqlab.layers.transformer._dropout import Dropout
 from keras_seqlab.layers.transformer._parts import project, run
-from keras_seqlab.layers.transformer._rotary import rotate
+from keras_seqlab.layers.transformer._rotary import USUAL_BASE, rotate
 from keras_seqlab.layers.transformer._sight import Sight, Steps
 from keras_seqlab.layers.transformer.position import one_for_each_step
 
@@ -93,7 +93,7 @@ class MultiHeadAttention(keras.Layer):
         seed: int | None = None,
         *,
         rotary: bool = False,
-        rotary_base: float = 10_000.0,
+        rotary_base: float = USUAL_BASE,
         **kwargs: Any,
     ) -> None:
         settings = kwargs.pop("settings", None)
@@ -115,7 +115,9 @@ class MultiHeadAttention(keras.Layer):
             None if sliding_window is None else _checks.count("sliding_window", sliding_window)
         )
         self.use_gate = use_gate
-        self.rotary, self.rotary_base = rotary, float(_checks.positive("rotary_base", rotary_base))
+        self._rotary_base = _checks.positive("rotary_base", rotary_base) if rotary else None
+        if not rotary and rotary_base != USUAL_BASE:
+            raise ValueError("`rotary_base` applies to rotary positions. Pass `rotary=True` too.")
         if rotary and self.key_dim % 2:
             raise ValueError(
                 f"`rotary` turns pairs of channels, so `key_dim` must be even. Received: {key_dim}"
@@ -206,7 +208,7 @@ class MultiHeadAttention(keras.Layer):
         missed = None
         if cache is not None and cache_index is not None:
             cache_index = cache_index if isinstance(cache_index, int) else ops.cast(cache_index, "int32")
-            if self.rotary or self.sliding_window:
+            if self._rotary_base or self.sliding_window:
                 asking, offered = (steps.following(cache["mask"], cache_index) for steps in (asking, offered))
             cache, missed = _cache.write(cache, cache_index, self._cache_of(offered, key))
         if cache is not None:
@@ -231,6 +233,11 @@ class MultiHeadAttention(keras.Layer):
         queries = self._placed(self._map(self.query_dense, query, sight.real_queries), asking)
         bias = attention_bias
         if bias is not None:
+            if not keras.backend.is_float_dtype(bias.dtype):
+                raise ValueError(
+                    f"`attention_bias` is added to the scores, so it holds floats. Received {bias.dtype}. "
+                    "Pass a mask as `attention_mask`."
+                )
             bias = _sight.four_axes("attention_bias", bias, self.num_heads, query, offered.tensor)
         context, scores = self._attend(queries, memory, sight, bias, training, return_attention_scores)
         output = self._join(sight.blank_the_blind(context), query, sight.real_queries)
@@ -309,7 +316,7 @@ class MultiHeadAttention(keras.Layer):
         return Memory(keys, self._map(self.value_dense, value, real), "bkhd")
 
     def _placed(self, heads: Tensor, steps: Steps) -> Tensor:
-        return rotate(heads, steps.positions(), self.rotary_base) if self.rotary else heads
+        return rotate(heads, steps.positions(), self._rotary_base) if self._rotary_base else heads
 
     def _map(self, dense: keras.Layer, sequences: Tensor, mask: Tensor | None, gate: bool = False) -> Tensor:
         mapped = project(self, dense, sequences)
@@ -378,7 +385,7 @@ class MultiHeadAttention(keras.Layer):
             **config_of(self, "seed", "kernel_initializer", "kernel_regularizer", "kernel_constraint"),
             **config_of(self, "use_gate", "bias_initializer", "bias_regularizer", "bias_constraint"),
             # Without them, the stock layer can take this config.
-            **(config_of(self, "rotary", "rotary_base") if self.rotary else {}),
+            **({"rotary": True, "rotary_base": self._rotary_base} if self._rotary_base else {}),
             "output_shape": [*axes] if len(axes) > 1 else next(iter(axes), None),
             "activity_regularizer": regularizers.serialize(self._activity_regularizer),
         }

@@ -112,7 +112,7 @@ class TransformerEncoder(Block):
         self, inputs: Tensor, mask: Tensor | None, given: Tensor | None, queries: Tensor | None
     ) -> Named:
         """What attention has to be told, where it cannot count its steps' positions itself."""
-        if not (self.rotary or self.sliding_window) or (given is None and queries is None):
+        if not (self._form.rotary or self._form.sliding_window) or (given is None and queries is None):
             return {}
         keys = _masks.positions(inputs, mask) if given is None else one_for_each_step(given, inputs)
         return {"query_positions": _masks.positions_at(keys, queries), "key_positions": keys}

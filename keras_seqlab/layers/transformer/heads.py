@@ -64,7 +64,7 @@ class MaskedLMHead(keras.Layer):
         self.activation = activations.get(activation)
         self.layer_norm_epsilon = _checks.positive("layer_norm_epsilon", layer_norm_epsilon)
         self.kernel_initializer = initializers.get(kernel_initializer or BertNormal())
-        self.use_bias = use_bias
+        self._use_bias = use_bias
         self.supports_masking = True
 
     def build(self, inputs_shape: Shape) -> None:
@@ -72,8 +72,8 @@ class MaskedLMHead(keras.Layer):
         if not self.token_embedding.built:
             self.token_embedding.build()
         width, activation = self.token_embedding.output_dim, _export.activation(self.activation)
-        self.dense = dense(self, "dense", self._width, width, activation=activation, use_bias=self.use_bias)
-        self.norm = norm(self, "norm", width, self.use_bias)
+        self.dense = dense(self, "dense", self._width, width, activation=activation, use_bias=self._use_bias)
+        self.norm = norm(self, "norm", width, self._use_bias)
         self.bias = self.add_weight(name="bias", shape=(self.token_embedding.input_dim,), initializer="zeros")
         _settings.restore(self)
 
@@ -107,7 +107,8 @@ class MaskedLMHead(keras.Layer):
         return (*(mask_positions_shape or inputs_shape)[:2], self.token_embedding.input_dim)
 
     def get_config(self) -> Config:
-        own = config_of(self, "activation", "layer_norm_epsilon", "kernel_initializer", "use_bias")
+        own = config_of(self, "activation", "layer_norm_epsilon", "kernel_initializer")
+        own |= {} if self._use_bias else {"use_bias": False}
         own["token_embedding"] = keras.saving.serialize_keras_object(self.token_embedding)
         return super().get_config() | _settings.record(self) | own
 

@@ -180,16 +180,31 @@ class BertClassifier(BertTask):
             truncate: Whether a longer text loses its end. Otherwise it is an error.
             batch_size: Texts that run together.
         """
+        scores = self._scores_of_logits(
+            self._text_logits(texts, tokenizer, pairs, max_length, truncate, batch_size)
+        )
+        return scores[0] if isinstance(texts, str) else scores
+
+    def _text_logits(
+        self,
+        texts: rows.Texts,
+        tokenizer: Tokenizer,
+        pairs: rows.Texts | None,
+        max_length: int | None = None,
+        truncate: bool = False,
+        batch_size: int = 32,
+    ) -> np.ndarray:
         limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=1 if pairs is None else 2)
         inputs = rows.whole_texts(tokenizer, texts, pairs, limit, truncate)
-        scores = np.zeros((len(inputs), self.num_classes), "float32")
+        found = np.zeros((len(inputs), self.num_classes), "float32")
         for index, logits in rows.predict(self, inputs, batch_size, limit):
-            scores[index] = logits
+            found[index] = logits
+        return found
+
+    def _scores_of_logits(self, logits: np.ndarray) -> np.ndarray:
         if self.task == "single_label":
-            scores = rows.softmax(scores)
-        elif self.task == "multi_label":
-            scores = np.exp(-np.logaddexp(0, -scores))
-        return scores[0] if isinstance(texts, str) else scores
+            return rows.softmax(logits)
+        return np.exp(-np.logaddexp(0, -logits)) if self.task == "multi_label" else logits
 
     def classify(
         self,
@@ -261,8 +276,12 @@ class BertClassifier(BertTask):
         (column,) = labelled.ids(self.labels, [0 if label is None else label], "label")
         count = None if top_k is None else _checks.count("top_k", top_k)
         texts = as_list("passages", passages)
-        scores = self.score([query] * len(texts), tokenizer, pairs=texts, **options)[:, column]
-        best = np.argsort(-scores, kind="stable")[:count].tolist()
+        logits = self._text_logits([query] * len(texts), tokenizer, texts, **options)
+        # By the log-odds, since the probabilities of several good passages may all round to 1.
+        odds, scores = logits[:, column], self._scores_of_logits(logits)[:, column]
+        if self.task == "single_label":
+            odds = odds - np.logaddexp.reduce(np.delete(logits, column, axis=1), axis=1)
+        best = np.argsort(-odds, kind="stable")[:count].tolist()
         return [Match(index, texts[index], float(scores[index])) for index in best]
 
     def _target_vector(self, target: Any, name: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """BERT's encoder."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -33,6 +34,10 @@ _SIZES = {
     "base": (12, 768),
     "large": (24, 1024),
 }
+_OPTIONAL_LAYERS = (
+    *("segment_embedding", "position_embedding", "embedding_projection"),
+    *("relative_bias", "final_norm", "pooler"),
+)
 _LORA_TARGETS = {
     "query": ("self_attention.query_dense",),
     "key": ("self_attention.key_dense",),
@@ -41,14 +46,23 @@ _LORA_TARGETS = {
     "intermediate": ("intermediate_dense", "gated_dense"),
     "output": ("output_dense",),
 }
-_OF_SOME_ARCHITECTURES = (
-    "embedding_dim",
-    "head_activation",
-    "local_attention",
-    "global_every",
-    "rotary_base",
-    "local_rotary_base",
-)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Variant:
+    """The architecture, and the arguments that only some have, which are None in the others.
+
+    They are no attributes of the encoder, where a subclass's own of the same names would change it.
+    """
+
+    architecture: str
+    pad_token_id: int | None
+    embedding_dim: int | None
+    head_activation: Any
+    local_attention: int | None
+    global_every: int | None
+    rotary_base: float | None
+    local_rotary_base: float | None
 
 
 @register
@@ -79,7 +93,8 @@ class BertEncoder(Model):
         layer_norm_epsilon: Added to each variance.
         position_initializer: By default BERT's truncated normal. `initializers.Sinusoids` helps short runs.
         architecture: One of the names above.
-        pad_token_id: What `save_pretrained` records if it gets no tokenizer. Here masks mark the padding.
+        pad_token_id: The tokenizer's, which `save_pretrained` records if it gets no tokenizer. The encoder
+            itself knows padding by its mask.
         embedding_dim: For "electra", the embeddings' width. By default, `hidden_dim`.
         head_activation: For "modernbert", that of the layer before each head. By default "gelu".
         local_attention, global_every: For "modernbert", a token sees `local_attention // 2` tokens on each
@@ -112,6 +127,15 @@ class BertEncoder(Model):
     _kind = "encoder"
     _returns = "values"
     _checkpoint_modules: sentence_transformers.Modules | str | None = None  # for `embed` to warn by
+    architecture = "bert"
+    # A layer that the architecture lacks is None.
+    token_embedding: Any
+    segment_embedding: Any
+    position_embedding: Any
+    embedding_projection: Any
+    relative_bias: Any
+    final_norm: Any
+    pooler: Any
     loading_report: weights.LoadingReport | None = None
     """After `from_pretrained`, the names of the `fresh` and the `unused` weights."""
 
@@ -146,8 +170,8 @@ class BertEncoder(Model):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.architecture = _checks.one_of("architecture", architecture, configuration.ARCHITECTURES)
-        keys = self._table.keys
+        tables = configuration.ARCHITECTURES
+        keys = tables[_checks.one_of("architecture", architecture, tables)].keys
         self.vocabulary_size = _checks.count("vocabulary_size", vocabulary_size)
         self.num_layers = _checks.count("num_layers", num_layers)
         self.num_heads = _checks.count("num_heads", num_heads)
@@ -162,8 +186,6 @@ class BertEncoder(Model):
         self.activation = keras.activations.get(activation)
         self.layer_norm_epsilon = layer_norm_epsilon
         self.position_initializer = keras.initializers.get(position_initializer or BertNormal())
-        pad_token_id = configuration.usual_pad_token_id(self._table) if pad_token_id is None else pad_token_id
-        self.pad_token_id = _checks.count("pad_token_id", pad_token_id, minimum=0)
 
         def option(name: str, value: Any, check: Callable[[str, Any], Any], default: Any = None) -> Any:
             if name in keys:
@@ -172,21 +194,25 @@ class BertEncoder(Model):
                 raise ValueError(f"A {architecture!r} encoder has no `{name}`. Received: {name}={value!r}")
             return None
 
-        self.embedding_dim = option("embedding_dim", embedding_dim, _checks.count, hidden_dim)
-        self.head_activation = option(
-            "head_activation", head_activation, lambda _, f: keras.activations.get(f)
+        self._variant = _Variant(
+            architecture,
+            None if pad_token_id is None else _checks.count("pad_token_id", pad_token_id, minimum=0),
+            option("embedding_dim", embedding_dim, _checks.count, hidden_dim),
+            option("head_activation", head_activation, lambda _, name: keras.activations.get(name)),
+            option("local_attention", local_attention, _checks.count),
+            option("global_every", global_every, _checks.count),
+            option("rotary_base", rotary_base, _checks.positive),
+            option("local_rotary_base", local_rotary_base, _checks.positive),
         )
-        self.local_attention = option("local_attention", local_attention, _checks.count)
-        self.global_every = option("global_every", global_every, _checks.count)
-        self.rotary_base = option("rotary_base", rotary_base, _checks.positive)
-        self.local_rotary_base = option("local_rotary_base", local_rotary_base, _checks.positive)
+        if architecture != "bert":
+            self.architecture = architecture
         self._make_layers()
         self.build()
         _depths.watch(self)
 
     @property
     def _table(self) -> Architecture:
-        return configuration.ARCHITECTURES[self.architecture]
+        return configuration.ARCHITECTURES[self._variant.architecture]
 
     @classmethod
     def from_size(cls, size: str, vocabulary_size: int, **options: Any) -> Self:
@@ -207,65 +233,56 @@ class BertEncoder(Model):
         return cls(vocabulary_size, layers, width // 64, width, inner, **usual | options)
 
     def _make_layers(self) -> None:
-        """A layer that the architecture lacks is None."""
         has, use_bias, dtype = self._table.outside_blocks, self._table.use_bias, self.dtype_policy
-        width, narrow = self.hidden_dim, self.embedding_dim or self.hidden_dim
-        tables = (
-            self.vocabulary_size
-            + self.num_segments
-            + self.max_sequence_length * ("position_embedding" in has)
-        )
+        width, narrow = self.hidden_dim, self._variant.embedding_dim or self.hidden_dim
+        positions = self.max_sequence_length * ("position_embedding" in has)
+        tables = narrow * (self.vocabulary_size + self.num_segments + positions)
         _limits.check_weights(
-            self, narrow * tables + width * self.num_layers * (4 * width + 2 * self.intermediate_dim)
+            self, tables + width * self.num_layers * (4 * width + 2 * self.intermediate_dim)
         )
 
-        def make(name: str, input_shape: Shape, kind: Any, *args: Any, **options: Any) -> Any:
-            if name not in has:
-                return None
-            layer = kind(*args, dtype=dtype, name=name, **options)
-            layer.build(input_shape)
-            return layer
+        def add(name: str, input_shape: Shape, kind: Any, *args: Any, **options: Any) -> None:
+            if name in has:
+                setattr(self, name, kind(*args, dtype=dtype, name=name, **options))
+                getattr(self, name).build(input_shape)
 
-        def embedding(name: str, kind: Any, size: int) -> Any:
-            return make(name, (None, None), kind, size, narrow, embeddings_initializer=BertNormal())
-
-        def dense(name: str, input_dim: int, **options: Any) -> Any:
-            options["kernel_initializer"] = BertNormal()
-            return make(name, (None, input_dim), keras.layers.Dense, width, **options)
-
-        self.token_embedding = embedding(
-            "token_embedding", keras.layers.ReversibleEmbedding, self.vocabulary_size
-        )
-        self.segment_embedding = embedding("segment_embedding", keras.layers.Embedding, self.num_segments)
-        self.position_embedding = make(
-            "position_embedding",
-            (None, None, narrow),
-            LearnedPositionalEncoding,
-            self.max_sequence_length,
-            initializer=self.position_initializer,
-        )
+        for name, kind, size in (
+            ("token_embedding", keras.layers.ReversibleEmbedding, self.vocabulary_size),
+            ("segment_embedding", keras.layers.Embedding, self.num_segments),
+        ):
+            add(name, (None, None), kind, size, narrow, embeddings_initializer=BertNormal())
+        start = {"initializer": self.position_initializer}
+        add("position_embedding", (None, None, narrow), LearnedPositionalEncoding, positions, **start)
         self.embedding_norm = norm(self, "embedding_norm", narrow, use_bias)
         self._embedding_dropout = Dropout(self.dropout, dtype=dtype, name="embedding_dropout")
-        self.embedding_projection = dense("embedding_projection", narrow) if narrow != width else None
-        self.relative_bias = make("relative_bias", (None, None), RelativeBias, self.num_heads)
-        self.blocks: list[keras.Layer] = [self._block(index) for index in range(self.num_layers)]
+        if narrow != width:
+            add(
+                "embedding_projection",
+                (None, narrow),
+                keras.layers.Dense,
+                width,
+                kernel_initializer=BertNormal(),
+            )
+        add("relative_bias", (None, None), RelativeBias, self.num_heads)
+        self.blocks: list[keras.Layer] = [self._make_block(index) for index in range(self.num_layers)]
         for block in self.blocks:
             _backend.track(self, block.name, block)
             block.build((None, None, width))
-        self.final_norm = norm(self, "final_norm", width, use_bias) if "final_norm" in has else None
-        self.pooler = dense("pooler", width, activation="tanh")
+        if "final_norm" in has:
+            self.final_norm = norm(self, "final_norm", width, use_bias)
+        add("pooler", (None, width), keras.layers.Dense, width, "tanh", kernel_initializer=BertNormal())
+        for name in _OPTIONAL_LAYERS:
+            if not hasattr(self, name):  # a subclass may have something of its own under that name
+                setattr(self, name, None)
 
-    def _block(self, index: int) -> keras.Layer:
-        options = dict(self._table.block_options)
+    def _make_block(self, index: int) -> keras.Layer:
+        options, own = dict(self._table.block_options), self._variant
         if options.get("normalize_first"):
             options["use_attention_norm"] = index > 0  # the embeddings' norm comes just before
-        if self.global_every and index % self.global_every:
-            options |= {
-                "rotary_base": self.local_rotary_base,
-                "sliding_window": self.local_attention // 2 + 1,
-            }
-        elif self.rotary_base:
-            options["rotary_base"] = self.rotary_base
+        if own.local_attention and own.global_every and index % own.global_every:
+            options |= {"rotary_base": own.local_rotary_base, "sliding_window": own.local_attention // 2 + 1}
+        elif own.rotary_base:
+            options["rotary_base"] = own.rotary_base
         return TransformerEncoder(
             self.intermediate_dim,
             self.num_heads,
@@ -335,10 +352,10 @@ class BertEncoder(Model):
 
     def _placing(self, layout: Layout, queries: Tensor | None) -> Config:
         """What a block is told about positions, where attention itself depends on them."""
-        if self.relative_bias is not None:
+        if "relative_bias" in self._table.outside_blocks:
             keys = layout.positions()
             return {"attention_bias": self.relative_bias(_masks.positions_at(keys, queries), keys)}
-        return {} if self.rotary_base is None else {"positions": layout.positions()}
+        return {} if self._variant.rotary_base is None else {"positions": layout.positions()}
 
     def _is_unobserved(self, blocks: Iterable[keras.Layer]) -> bool:
         """Whether nobody's code or penalty would notice other shapes in this call, or in these blocks."""
@@ -365,7 +382,8 @@ class BertEncoder(Model):
         if self.position_embedding is not None:
             x = run(self, self.position_embedding, x, mask=layout.mask, positions=layout.packed_positions())
         x = run(self, self._embedding_dropout, run(self, self.embedding_norm, x), training=training)
-        return x if self.embedding_projection is None else project(self, self.embedding_projection, x)
+        is_narrow = self._variant.embedding_dim not in (None, self.hidden_dim)
+        return project(self, self.embedding_projection, x) if is_narrow else x
 
     def embed(
         self,
@@ -485,5 +503,9 @@ class BertEncoder(Model):
         sizes = ("vocabulary_size", "num_layers", "num_heads", "hidden_dim", "intermediate_dim")
         positions = ("max_sequence_length", "position_initializer", "num_segments")
         others = ("dropout", "attention_dropout", "layer_norm_epsilon", "activation")
-        kind = ("architecture", "pad_token_id", *(n for n in _OF_SOME_ARCHITECTURES if n in self._table.keys))
-        return super().get_config() | config_of(self, *sizes, *positions, *others, *kind)
+        given = [name for name, value in vars(self._variant).items() if value not in (None, "bert")]
+        return (
+            super().get_config()
+            | config_of(self, *sizes, *positions, *others)
+            | config_of(self._variant, *given)
+        )

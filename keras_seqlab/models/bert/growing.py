@@ -17,7 +17,8 @@ _Model = TypeVar("_Model", bound=keras.Model)
 def with_vocabulary(self: _Model, tokenizer: Tokenizer) -> _Model:
     """A copy of this model that also knows the tokens from `tokenizer.add_tokens`. Compile it anew.
 
-    A new token's embedding starts as the mean of those of the tokens that it used to be split into.
+    A new token's embedding starts as the mean of those of the tokens that it used to be split into,
+    unless the model has a spare row for it.
 
     Example:
         >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] cat ##nip".split())
@@ -38,7 +39,8 @@ def with_vocabulary(self: _Model, tokenizer: Tokenizer) -> _Model:
 
     config = self.get_config()
     (config if encoder_of(self) is self else config["encoder"]["config"])["vocabulary_size"] = size
-    with undrawn():
+    classes = {type(layer).__name__: type(layer) for layer in layers}  # a user's may not be registered
+    with undrawn(), keras.saving.custom_object_scope(classes):
         copy = type(self).from_config(config)
     for old, new in zip(self.weights, copy.weights, strict=True):
         values = keras.ops.convert_to_numpy(old)

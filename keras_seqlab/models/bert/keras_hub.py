@@ -51,7 +51,7 @@ def encoder_arguments(backbone: Any) -> Config:
 
 
 def backbone_like(encoder: Any) -> Any:
-    if encoder.architecture != "bert":
+    if encoder._table is not BERT:
         raise ValueError(
             f"Only a BERT becomes a KerasHub backbone, and this encoder is a {encoder.architecture!r}. "
             "Export it with `save_pretrained` instead."

@@ -182,8 +182,12 @@ class BertPretrainer(BertTask):
     def get_config(self) -> Config:
         return {**super().get_config(), "next_sentence": self.next_sentence}
 
+    @property
+    def _beyond_checkpoints(self) -> tuple[str, ...]:
+        return ("nsp_head",) * (self.next_sentence and self._kind == "masked_lm")
+
     def _head_config(self) -> Config:
-        if self.next_sentence and self._kind == "masked_lm":
+        if self._beyond_checkpoints:
             warnings.warn(
                 f"A {self.encoder.architecture!r} checkpoint has no next-sentence head, so this one holds "
                 "the encoder and the MLM head alone. `model.save` keeps both heads.",

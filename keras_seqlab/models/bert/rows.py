@@ -22,6 +22,7 @@ Texts: TypeAlias = str | Iterable[str]
 _TEXTS_AT_ONCE = 256  # so that a text that is too long is refused early
 _MOST_SPARE_TOKENS = 10_000  # published models round their vocabulary up by far fewer
 _SHORTEST_BATCH = 16
+_FULL_BATCHES_UP_TO = 512  # tokens. Of longer rows, fewer run together.
 _SHARED_ROW = 64  # tokens. In a longer one, attention would cost more than the padding that is saved.
 
 
@@ -59,10 +60,29 @@ def row_limit(encoder: Any, tokenizer: Any, max_length: int | None, *, segments:
     check_tokenizer(tokenizer, encoder.vocabulary_size)
     if 0 < encoder.num_segments < tokenizer._num_segments(segments):  # one with none ignores segment ids
         raise ValueError("This model has one segment embedding, so it cannot read pairs of texts.")
+    _warn_of_another_tokenizer(encoder, tokenizer, segments)
     limit, least = encoder.max_sequence_length, tokenizer._num_special(segments) + 1
     if max_length is not None and _checks.count("max_length", max_length, minimum=least) > limit:
         raise ValueError(f"`max_length` is {max_length}, but the model has {limit} positions. Lower it.")
     return max_length or limit
+
+
+def _warn_of_another_tokenizer(encoder: Any, tokenizer: Tokenizer, segments: int) -> None:
+    own, theirs = encoder._variant.pad_token_id, tokenizer.pad_token_id
+    # Some published BERTs have another model's tokenizer, and kept BERT's id in their config.json.
+    if None not in (own, theirs) and own != theirs and encoder._variant.architecture != "bert":
+        warnings.warn(
+            f"The tokenizer pads with token {theirs} and the model with {own}, so it is likely another "
+            "model's. Load the tokenizer from where the model came.",
+            stacklevel=4,
+        )
+    is_berts = tokenizer._pipeline.token_to_id("[CLS]") is not None
+    if is_berts and tokenizer._num_segments(segments) < segments <= encoder.num_segments:
+        warnings.warn(
+            "This model can tell the two texts of a pair apart by their segment ids, but its tokenizer's "
+            "files ask for none. If it was trained with them, use `WordPieceTokenizer.from_pretrained`.",
+            stacklevel=4,
+        )
 
 
 def in_order(name: str, entries: Any) -> list:
@@ -129,12 +149,15 @@ def predict(model: keras.Model, rows: list[Row], batch_size: int, limit: int) ->
     Rows of similar length go together, in batches of a few shapes where each shape compiles anew.
     """
     batch_size = _checks.count("batch_size", batch_size)
-    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]["token_ids"]))
-    for start in range(0, len(order), batch_size):
-        chosen = order[start : start + batch_size]
-        height, length = len(chosen), len(rows[chosen[0]]["token_ids"])
+    order = collections.deque(sorted(range(len(rows)), key=lambda index: -len(rows[index]["token_ids"])))
+    while order:
+        length = len(rows[order[0]]["token_ids"])
+        # Attention's memory grows with the square of the length.
+        most = max(1, batch_size * _FULL_BATCHES_UP_TO**2 // max(_FULL_BATCHES_UP_TO, _round_up(length)) ** 2)
+        chosen = [order.popleft() for _ in range(min(most, len(order)))]
+        height = len(chosen)
         if _backend.COMPILES_EACH_SHAPE or model.jit_compile:
-            height = min(batch_size, _round_up(height))
+            height = min(most, _round_up(height))
             length = min(limit, _round_up(max(_SHORTEST_BATCH, length)))
         batch = {}
         for key, sample in rows[chosen[0]].items():

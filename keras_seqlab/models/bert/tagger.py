@@ -358,7 +358,7 @@ class BertTagger(BertTask):
     def _compile_defaults(self) -> Config:
         defaults = super()._compile_defaults()
         if self._links_words and len(self.trainable_weights) > len(self.encoder.trainable_weights):
-            defaults["optimizer"].head_rate_factor = _HEAD_RATE_FACTOR
+            defaults["optimizer"]._head_rate_factor = _HEAD_RATE_FACTOR
         loss = losses.CRF() if self._has_crf else losses.TokenCrossentropy(from_logits=True)
         return defaults | {"loss": loss, "weighted_metrics": [TokenAccuracy("accuracy")]}
 

@@ -39,11 +39,11 @@ class BertTask(Model):
         super().__init__(**kwargs)
         self.encoder = encoder
         # Some architectures have these layers between the encoder and a linear head.
-        self._transform: Any = None
-        self._transform_norm: Any = None
+        self._head_dense: Any = None
+        self._head_norm: Any = None
         use_bias, dtype = encoder._table.use_bias, self.dtype_policy
-        if "_transform" in self._head_entry.layers:
-            self._transform = keras.layers.Dense(
+        if "_head_dense" in self._head_entry.layers:
+            self._head_dense = keras.layers.Dense(
                 encoder.hidden_dim,
                 _export.activation(self._head_activation()),
                 use_bias,
@@ -51,12 +51,12 @@ class BertTask(Model):
                 dtype=dtype,
                 name="transform",
             )
-            self._transform.build((None, encoder.hidden_dim))
-        if "_transform_norm" in self._head_entry.layers:
-            self._transform_norm = keras.layers.LayerNormalization(
+            self._head_dense.build((None, encoder.hidden_dim))
+        if "_head_norm" in self._head_entry.layers:
+            self._head_norm = keras.layers.LayerNormalization(
                 epsilon=encoder.layer_norm_epsilon, center=use_bias, dtype=dtype, name="transform_norm"
             )
-            self._transform_norm.build((None, None, encoder.hidden_dim))
+            self._head_norm.build((None, None, encoder.hidden_dim))
 
     @property
     def _head_entry(self) -> Head:
@@ -65,16 +65,16 @@ class BertTask(Model):
 
     def _head_activation(self) -> Any:
         return keras.activations.get(
-            self._head_entry.activation or self.encoder.head_activation or self.encoder.activation
+            self._head_entry.activation or self.encoder._variant.head_activation or self.encoder.activation
         )
 
     def _transformed(self, vectors: Tensor) -> Tensor:
-        vectors = vectors if self._transform is None else self._transform(vectors)
-        if self._transform_norm is None:
+        vectors = vectors if self._head_dense is None else self._head_dense(vectors)
+        if self._head_norm is None:
             return vectors
         # Keras fixes a norm's axis by the rank that it is built for.
         is_pooled = len(vectors.shape) == 2
-        return self._transform_norm(vectors[:, None])[:, 0] if is_pooled else self._transform_norm(vectors)
+        return self._head_norm(vectors[:, None])[:, 0] if is_pooled else self._head_norm(vectors)
 
     def _encode_tokens(self, inputs: Mapping[str, Tensor], training: bool, **options: bool) -> Tensor:
         """What a head on each token reads, with its mask."""

@@ -14,7 +14,7 @@ class Head(NamedTuple):
     """A class of `transformers`, and what it puts on the encoder."""
 
     class_name: str
-    layers: Names  # a task makes a `_transform` and a `_transform_norm` before its `head` if they are here
+    layers: Names  # a task makes a `_head_dense` and a `_head_norm` before its `head` if they are here
     reads_pooler: bool = False
     activation: str | None = None  # of the transform, if it is not the encoder's
     dropout_key: tuple[str, float | None] | None = None  # and its default, where None is the encoder's rate
@@ -37,9 +37,13 @@ class Architecture(NamedTuple):
     ignored: tuple[str, ...] = ("embeddings.position_ids", "embeddings.token_type_ids")  # they are no weights
     fixed: Config = {}  # noqa: RUF012, the encoder's arguments for which there is no key
     block_options: Config = {}  # noqa: RUF012, for `TransformerEncoder`
+    pad_token_id: int = 0  # where neither a tokenizer nor config.json says
     first_position: Callable[[int], int] = lambda pad_token_id: 0  # its row in the stored table
     reading: Callable[[Config], Config] = dict  # brings other spellings of config.json to `keys`
     writing: Callable[[Config], Config] = dict  # adds what `transformers` needs besides `keys`
+
+    def unused_positions(self, pad_token_id: int | None) -> int:
+        return self.first_position(self.pad_token_id if pad_token_id is None else pad_token_id)
 
     @property
     def use_bias(self) -> bool:

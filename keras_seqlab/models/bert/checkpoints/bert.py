@@ -25,7 +25,6 @@ BERT = Architecture(
         "attention_dropout": ("attention_probs_dropout_prob", 0.1),
         "layer_norm_epsilon": ("layer_norm_eps", 1e-12),
         "activation": ("hidden_act", "gelu"),
-        "pad_token_id": ("pad_token_id", 0),
     },
     required={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
     prefix="bert.",

@@ -72,35 +72,36 @@ def encoder_arguments(table: Architecture, config: Config) -> Config:
     config = table.reading(config)
     arguments = {name: config.get(key, default) for name, (key, default) in table.keys.items()}
     arguments |= {name: _ACTIVATIONS[arguments[name]] for name in _activation_arguments(table)}
-    if not isinstance(arguments["pad_token_id"], int) or arguments["pad_token_id"] < 0:
-        arguments["pad_token_id"] = usual_pad_token_id(table)
+    pad_token_id = config.get("pad_token_id")
+    if not isinstance(pad_token_id, int) or pad_token_id < 0:
+        pad_token_id = None
     if isinstance(arguments["max_sequence_length"], int):  # `weights.check_sizes` reports any other
-        arguments["max_sequence_length"] -= table.first_position(arguments["pad_token_id"])
-    return {"architecture": table.model_type, "num_segments": 0, **table.fixed, **arguments}
+        arguments["max_sequence_length"] -= table.unused_positions(pad_token_id)
+    variant = {"architecture": table.model_type, "pad_token_id": pad_token_id}
+    return {"num_segments": 0, **variant, **table.fixed, **arguments}
 
 
-def usual_pad_token_id(table: Architecture) -> int:
-    """1 where positions begin after it, as in RoBERTa, and otherwise 0, as in a vocabulary that we train."""
-    return int(table.first_position(1) > 0)
-
-
-def of_encoder(table: Architecture, encoder: Any, pad_token_id: int) -> Config:
+def of_encoder(table: Architecture, encoder: Any, pad_token_id: int | None) -> Config:
     for name, value in table.fixed.items():
         if getattr(encoder, name) != value:
             raise ValueError(
                 f"A {table.model_type!r} checkpoint always has {name}={value}, and this encoder has "
                 f"{getattr(encoder, name)}. `model.save` keeps any value."
             )
-    if (first := table.first_position(pad_token_id)) not in (0, pad_token_id + 1):
+    first = table.unused_positions(pad_token_id)
+    if first and pad_token_id != first - 1:
         warnings.warn(
-            f"For a {table.model_type!r} model, `transformers` always takes token {first - 1} for padding, "
-            f"and here padding is token {pad_token_id}. Its outputs will differ on texts with that token.",
+            f"In this {table.model_type!r} checkpoint `transformers` takes token {first - 1} for padding, "
+            "and gives it no position. Its outputs will differ on texts in which that token means something "
+            "else. " + "Pass `tokenizer=` to record the right one." * (pad_token_id is None),
             stacklevel=3,
         )
-    values = {name: getattr(encoder, name) for name in table.keys}
+    own = vars(encoder._variant)
+    values = {name: own[name] if name in own else getattr(encoder, name) for name in table.keys}
     values |= {name: activation_name(values[name]) for name in _activation_arguments(table)}
-    values |= {"pad_token_id": pad_token_id, "max_sequence_length": first + encoder.max_sequence_length}
+    values["max_sequence_length"] += first
     config = {table.keys[name][0]: value for name, value in values.items()}
+    config["pad_token_id"] = table.pad_token_id if pad_token_id is None else pad_token_id
     return table.writing({"model_type": table.model_type, **config, "dtype": "float32"})
 
 

@@ -2,7 +2,7 @@
 
 from keras_seqlab.models.bert.checkpoints.architecture import Architecture, Head
 
-_TWO_LAYERS = {"_transform": "pre_classifier", "head": "classifier"}
+_TWO_LAYERS = {"_head_dense": "pre_classifier", "head": "classifier"}
 _MASKED_LM = {
     "mlm_head.bias": "vocab_projector.bias",
     "mlm_head.dense": "vocab_transform",
@@ -22,7 +22,6 @@ DISTILBERT = Architecture(
         "dropout": ("dropout", 0.1),
         "attention_dropout": ("attention_dropout", 0.1),
         "activation": ("activation", "gelu"),
-        "pad_token_id": ("pad_token_id", 0),
     },
     fixed={"layer_norm_epsilon": 1e-12},
     required={},

@@ -102,13 +102,13 @@ def write(
     config: Config,
     tensors: Mapping[str, np.ndarray],
     tokenizer: Tokenizer | None,
-    length: int,
+    tokenizer_config: Config,
 ) -> None:
     with staged(folder) as stage:
         if tokenizer is not None:
             tokenizer.save_pretrained(stage)
-            limit = {"model_max_length": length}
-            _write_json(stage / "tokenizer_config.json", read_json(stage / "tokenizer_config.json") | limit)
+            path = stage / "tokenizer_config.json"
+            _write_json(path, read_json(path) | tokenizer_config)
         _write_json(stage / "config.json", config)
         safetensors.numpy.save_file(dict(tensors), stage / _WEIGHTS, metadata={"format": "pt"})
         # safetensors ignores the umask, and would leave the file to its owner alone.

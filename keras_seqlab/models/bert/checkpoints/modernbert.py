@@ -3,7 +3,7 @@
 from keras_seqlab._types import Config
 from keras_seqlab.models.bert.checkpoints.architecture import Architecture, Head
 
-_LABELS = {"_transform": "head.dense", "_transform_norm": "head.norm", "head": "classifier"}
+_LABELS = {"_head_dense": "head.dense", "_head_norm": "head.norm", "head": "classifier"}
 _MASKED_LM = {"mlm_head.bias": "decoder.bias", "mlm_head.dense": "head.dense", "mlm_head.norm": "head.norm"}
 _DROPOUT = ("classifier_dropout", 0.0)
 _BASES = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
@@ -48,7 +48,6 @@ MODERNBERT = Architecture(
         "layer_norm_epsilon": ("norm_eps", 1e-5),
         "activation": ("hidden_activation", "gelu"),
         "head_activation": ("classifier_activation", "gelu"),
-        "pad_token_id": ("pad_token_id", 50283),
         "local_attention": ("local_attention", 128),
         "global_every": ("global_attn_every_n_layers", 3),
         "rotary_base": ("global_rope_theta", 160_000.0),

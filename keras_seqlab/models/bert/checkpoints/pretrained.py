@@ -8,6 +8,7 @@ import warnings
 from typing import Any, TypeVar
 
 import keras
+from tokenizers.pre_tokenizers import ByteLevel
 
 from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
@@ -61,7 +62,8 @@ def from_pretrained(
         report = weights.load(slots, checkpoint, skip=checkpoint.foreign_head(model._kind))
     report = dataclasses.replace(report, fresh=report.fresh + getattr(model, "_beyond_checkpoints", ()))
     model.loading_report = report
-    idle = () if head.reads_pooler else tuple(name for name in report.fresh if name.startswith("pooler."))
+    reads_pooler = head.reads_pooler or getattr(model, "next_sentence", False)
+    idle = () if reads_pooler else tuple(name for name in report.fresh if name.startswith("pooler."))
     needed = tuple(name for name in report.fresh if name not in idle)
     if not table.heads["classifier"].reads_pooler:
         idle = ()  # no later task would read it either
@@ -85,7 +87,7 @@ def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None 
         tokenizer: Saved beside the model, if given.
     """
     encoder = encoder_of(self)
-    table, pad_token_id = encoder._table, encoder.pad_token_id
+    table, pad_token_id = encoder._table, encoder._variant.pad_token_id
     if tokenizer is not None:
         rows.check_tokenizer(tokenizer, encoder.vocabulary_size)
         pad_token_id = pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -97,11 +99,18 @@ def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None 
         prefix + name: slot for name, slot in weights.encoder_slots(table, encoder, pad_token_id).items()
     }
     tensors = {name: slot.read() for name, slot in (slots | weights.slots(self, head.layers)).items()}
-    files.write(folder, config, tensors, tokenizer, encoder.max_sequence_length)
+    for_tokenizer = {"model_max_length": encoder.max_sequence_length}
+    if (
+        self._kind == "tagger"
+        and tokenizer is not None
+        and isinstance(tokenizer._pipeline.pre_tokenizer, ByteLevel)
+    ):
+        for_tokenizer["add_prefix_space"] = True  # as the tagger read each word
+    files.write(folder, config, tensors, tokenizer, for_tokenizer)
 
 
 def encoder_of(model: Any) -> Any:
-    return getattr(model, "encoder", model)
+    return model.encoder if hasattr(model, "_head_entry") else model
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -6,7 +6,7 @@ from keras_seqlab.models.bert.checkpoints.bert import BERT
 
 def roberta_heads(name: str, dropout_key: tuple[str, None] | None = ("classifier_dropout", None)) -> dict:
     """`name` begins the names of the classes."""
-    two_layers = {"_transform": "classifier.dense", "head": "classifier.out_proj"}
+    two_layers = {"_head_dense": "classifier.dense", "head": "classifier.out_proj"}
     masked_lm = {
         "mlm_head.bias": "lm_head.bias",
         "mlm_head.dense": "lm_head.dense",
@@ -25,11 +25,11 @@ def roberta_heads(name: str, dropout_key: tuple[str, None] | None = ("classifier
 
 
 def _table(model_type: str, name: str, vocabulary_size: int) -> Architecture:
-    own_keys = {"vocabulary_size": ("vocab_size", vocabulary_size), "pad_token_id": ("pad_token_id", 1)}
     return BERT._replace(
         model_type=model_type,
         class_prefixes=(f"{name}For", f"{name}Model"),
-        keys=BERT.keys | own_keys,
+        keys=BERT.keys | {"vocabulary_size": ("vocab_size", vocabulary_size)},
+        pad_token_id=1,
         prefix="roberta.",
         heads=roberta_heads(name),
         tied={

@@ -120,7 +120,9 @@ def encoder_slots(table: Architecture, encoder: Any, pad_token_id: int | None = 
     """`pad_token_id` is the checkpoint's, if it differs from the encoder's."""
     found = slots(encoder, table.outside_blocks)
     if name := table.outside_blocks.get("position_embedding"):
-        first = table.first_position(encoder.pad_token_id if pad_token_id is None else pad_token_id)
+        first = table.unused_positions(
+            encoder._variant.pad_token_id if pad_token_id is None else pad_token_id
+        )
         found[f"{name}.weight"] = dataclasses.replace(found[f"{name}.weight"], unused_rows=first)
     for index, block in enumerate(encoder.blocks):
         found |= slots(block, table.block, table.block_prefix.format(index))
@@ -142,7 +144,7 @@ def check_sizes(checkpoint: Checkpoint, stored: Config, options: Config) -> None
         narrow = _checks.count("embedding_dim", given.get("embedding_dim", width))
     except ValueError as error:
         raise ValueError(f"The sizes in config.json of '{checkpoint.source}' are unusable. {error}") from None
-    positions += table.first_position(given["pad_token_id"])
+    positions += table.unused_positions(given["pad_token_id"])
     heights = {"token_embedding": tokens, "segment_embedding": segments, "position_embedding": positions}
     heights = {name: heights[path] for path, name in table.outside_blocks.items() if path in heights}
     for name, height in heights.items():
