@@ -263,7 +263,7 @@ def test_what_suits_no_crf_is_told(tmp_path):
 def test_only_the_default_optimizer_gets_a_faster_head():
     def factor(model, *optimizer):
         model.compile(*optimizer)
-        return model.optimizer.head_rate_factor
+        return model.optimizer.get_config().get("head_rate_factor", 1)
 
     assert [factor(tagger(crf=True)), factor(tagger(recurrent=blstm())), factor(tagger())] == [30, 30, 1]
     assert factor(tagger(crf=True), ksl.optimizers.BertAdam()) == 1
@@ -283,6 +283,28 @@ def test_a_published_head_is_kept_under_a_crf_and_not_over_a_recurrent_layer(tmp
     assert model.labels == plain.labels
     assert not array(model.head.bias).any()
     assert_close(model.encoder.get_weights(), plain.encoder.get_weights())
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class ByHand(BertTagger):
+    def build(self, input_shape=None):
+        self.recurrent, self.crf = GRU(3, return_sequences=True), ksl.layers.CRF(3)
+        for layer in (self.recurrent, self.crf):
+            layer.build((None, None, 3))
+        super().build(input_shape)
+
+    def call(self, inputs, training=False):
+        return self.crf(self.recurrent(super().call(inputs, training)))
+
+
+@quick_on_torch_only
+def test_a_subclass_may_have_layers_of_its_own_under_the_same_names(tmp_path):
+    plain = tagger()
+    plain.save_pretrained(tmp_path)
+    model, (x, _) = ByHand.from_pretrained(tmp_path), batch(plain)
+    model.compile(loss=ksl.losses.CRF())
+    model.save(tmp_path / "own.keras")
+    assert_close(keras.saving.load_model(tmp_path / "own.keras")(x), model.crf(model.recurrent(plain(x))))
 
 
 @quick_on_torch_only

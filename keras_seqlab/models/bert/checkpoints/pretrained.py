@@ -8,12 +8,13 @@ import warnings
 from typing import Any, TypeVar
 
 import keras
+from tokenizers.pre_tokenizers import ByteLevel
 
 from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
 from keras_seqlab.data.tokenizers.base import Tokenizer
 from keras_seqlab.models.bert import labelled, rows
-from keras_seqlab.models.bert.checkpoints import configuration, files, weights
+from keras_seqlab.models.bert.checkpoints import configuration, files, sentence_transformers, weights
 
 _Model = TypeVar("_Model", bound=keras.Model)
 _NAMES_SHOWN = 12
@@ -51,7 +52,9 @@ def from_pretrained(
     source = Source(name_or_folder, revision, subfolder, token, cache_dir, local_files_only)
     checkpoint = files.Checkpoint(source)
     model = cls._shaped_like(checkpoint, options)
-    table, head = checkpoint.table, checkpoint.table.heads[model._kind]
+    table, head = checkpoint.table, getattr(model, "_head_entry", checkpoint.table.heads["encoder"])
+    if model is encoder_of(model):
+        model._checkpoint_modules = sentence_transformers.wishes(source)
     slots = weights.encoder_slots(table, encoder_of(model)) | weights.slots(model, head.layers)
     if model._kind in labelled.COUNT_ARGUMENTS:
         report = labelled.load(model, slots, checkpoint)
@@ -59,7 +62,8 @@ def from_pretrained(
         report = weights.load(slots, checkpoint, skip=checkpoint.foreign_head(model._kind))
     report = dataclasses.replace(report, fresh=report.fresh + getattr(model, "_beyond_checkpoints", ()))
     model.loading_report = report
-    idle = () if head.reads_pooler else tuple(name for name in report.fresh if name.startswith("pooler."))
+    reads_pooler = head.reads_pooler or getattr(model, "next_sentence", False)
+    idle = () if reads_pooler else tuple(name for name in report.fresh if name.startswith("pooler."))
     needed = tuple(name for name in report.fresh if name not in idle)
     if not table.heads["classifier"].reads_pooler:
         idle = ()  # no later task would read it either
@@ -83,7 +87,7 @@ def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None 
         tokenizer: Saved beside the model, if given.
     """
     encoder = encoder_of(self)
-    table, pad_token_id = encoder._table, encoder.pad_token_id
+    table, pad_token_id = encoder._table, encoder._variant.pad_token_id
     if tokenizer is not None:
         rows.check_tokenizer(tokenizer, encoder.vocabulary_size)
         pad_token_id = pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -95,11 +99,18 @@ def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None 
         prefix + name: slot for name, slot in weights.encoder_slots(table, encoder, pad_token_id).items()
     }
     tensors = {name: slot.read() for name, slot in (slots | weights.slots(self, head.layers)).items()}
-    files.write(folder, config, tensors, tokenizer, encoder.max_sequence_length)
+    for_tokenizer = {"model_max_length": encoder.max_sequence_length}
+    if (
+        self._kind == "tagger"
+        and tokenizer is not None
+        and isinstance(tokenizer._pipeline.pre_tokenizer, ByteLevel)
+    ):
+        for_tokenizer["add_prefix_space"] = True  # as the tagger read each word
+    files.write(folder, config, tensors, tokenizer, for_tokenizer)
 
 
 def encoder_of(model: Any) -> Any:
-    return getattr(model, "encoder", model)
+    return model.encoder if hasattr(model, "_head_entry") else model
 
 
 def _listed(names: tuple[str, ...]) -> str:
