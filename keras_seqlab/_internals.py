@@ -228,6 +228,11 @@ def as_if_in(layer: Any, dtype: str) -> Any:
     return stand_in_for(layer, _dtype_policy=keras.DTypePolicy(dtype))
 
 
+def batches_done(optimizer: Any) -> int:
+    """The count that a schedule sees. The public `iterations` leaves out the batches that accumulate."""
+    return int(keras.ops.convert_to_numpy(getattr(optimizer, "inner_optimizer", optimizer)._iterations))
+
+
 def index_of(optimizer: keras.Optimizer, variable: Any) -> int:
     """The variable's place in the list that the optimizer was built for."""
     return optimizer._get_variable_index(variable)

@@ -263,3 +263,10 @@ def test_class_weights_on_a_tagger_are_told(method):
     classifier = keras.Sequential([keras.Input((3, 1)), ksl.layers.GRU(3)])
     classifier.compile("sgd", "mse")
     getattr(classifier, method)(x, np.eye(3), class_weight={0: 1, 1: 5})
+
+
+def test_batches_done():
+    weight, optimizer = keras.Variable([1.0]), keras.optimizers.SGD(gradient_accumulation_steps=2)
+    for _ in range(3):
+        optimizer.apply([keras.ops.ones((1,))], [weight])
+    assert _internals.batches_done(keras.optimizers.LossScaleOptimizer(optimizer)) == 3

@@ -118,11 +118,13 @@ class Resume(keras.callbacks.Callback):
                 self._restore_history(self._pending)
                 self._pending = None
             self._last_saved = epoch * self._steps + (self._pending.step if self._pending else 0)
+            self._steps_before = max(0, _internals.batches_done(self.model.optimizer) - self._last_saved)
         self._epoch, size = epoch, len(self._data)
         # Under `steps_per_epoch`, one pass over the data spans several epochs.
         if self._playlist is None or (epoch - self._first_epoch) * self._steps % size == 0:
             skipped = self._pending.step if self._pending else 0
-            self._playlist = Playlist(self._position, size, skipped, self._make_batch)
+            first_step = self._steps_before + epoch * self._steps
+            self._playlist = Playlist(self._position, size, skipped, self._make_batch, first_step)
         self._data._epochs.play(self._playlist, self._position // size)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:

@@ -87,6 +87,43 @@ def test_epochs_of_a_few_steps_do_not_end_the_short_part_early():
     assert losses == [0] * 6 + [1] * 2
 
 
+def counting():
+    model = CountsLong()
+    model.compile("sgd")
+    return model
+
+
+def test_only_a_models_own_training_counts():
+    data = dataset(short_first=12, short_sequence_rate=0)
+    for model in (counting(), counting()):
+        assert model.evaluate(data, verbose=0) == 1
+        history = model.fit(data, epochs=3, validation_data=data, verbose=0).history
+        assert (history["loss"], history["val_loss"]) == ([0, 0, 1], [1, 1, 1])
+
+
+@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=SLOW_WHERE_COMPILED)])
+def test_a_later_fit_goes_on_counting(tmp_path, resumes):
+    data, model = dataset(short_first=9, short_sequence_rate=0, batch_size=1), counting()
+    options = {"steps_per_epoch": 3, "verbose": 0}
+    assert model.fit(data, epochs=2, **options).history["loss"] == [0, 0]
+    data.epoch = 2
+    callbacks = [ksl.callbacks.Resume(tmp_path, data, every=1)] * resumes
+    assert model.fit(data, epochs=2, callbacks=callbacks, **options).history["loss"] == [0, 1]
+
+
+@pytest.mark.parametrize("stop", [pytest.param(stop, marks=SLOW_WHERE_COMPILED) for stop in (1, 4)])
+def test_a_resumed_run_turns_long_at_the_same_step(tmp_path, stop):
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = int(self.model.optimizer.iterations.numpy()) == 7 + stop
+
+    for others in ([Stop()], []):
+        data = dataset(short_first=9, short_sequence_rate=0)
+        callbacks = [*others, ksl.callbacks.Resume(tmp_path, data, every=1)]
+        history = counting().fit(data, epochs=3, callbacks=callbacks, verbose=0).history
+    assert history["loss"] == [0, 0.5, 1]
+
+
 def test_held_out_text_and_short_rows_stay_as_they_are():
     data = dataset(short_first=5)
     assert "example_ids" in data.split(0.4)[0][0][0]

@@ -32,7 +32,7 @@ def test_steps_follow_the_equations_after_a_round_trip(architecture):
     attention = [
         getattr(block.self_attention, f"{name}_dense") for name in ("query", "key", "value", "output")
     ]
-    inner = [block.intermediate_dense, block.gated_dense, model.mlm_head.dense]
+    inner = [block.intermediate_dense, getattr(block, "gated_dense", None), model.mlm_head.dense]
     rows = {id(layer.kernel): 8 for layer in (*attention, *inner) if layer} | {
         id(block.output_dense.kernel): 12
     }

@@ -44,9 +44,18 @@ class Playlist:
         num_batches: Batches in an epoch.
         skipped: How many batches at the start nothing will train on. One stands in for them all.
         make: Makes the batches, in place of the dataset's usual way.
+        first_step: How many batches the model has trained on before the first.
     """
 
-    def __init__(self, start: int, num_batches: int, skipped: int = 0, make: MakeBatch | None = None) -> None:
+    def __init__(
+        self,
+        start: int,
+        num_batches: int,
+        skipped: int = 0,
+        make: MakeBatch | None = None,
+        first_step: int = 0,
+    ) -> None:
+        self._first_step = first_step
         self._start, self._num_batches, self._skipped, self._make = start, num_batches, skipped, make
         self._turns: dict[int, int] = {}
         self._stand_in: Nested = None
@@ -54,6 +63,10 @@ class Playlist:
     @property
     def has_begun(self) -> bool:
         return bool(self._turns)
+
+    def step(self, epoch: int, index: int) -> int:
+        """How many batches the model has trained on before this one."""
+        return self._first_step + epoch * self._num_batches + index - self._start
 
     def fetch(self, make: MakeBatch, index: int) -> Nested:
         make = self._make or make
@@ -82,7 +95,6 @@ class EpochCounter:
         self.epoch = epoch
         self._served: int | None = None  # None between passes
         self._short_passes_count = False
-        self._unserved = 0  # the batches by which the earlier epochs fell short
         self._trial_is_next = False
         self._share = Share()
         self._playlist: Playlist | None = None
@@ -94,6 +106,15 @@ class EpochCounter:
         """Threads that read for `predict` cannot see it. Its own can, and so knows if it has failed."""
         prediction = self._prediction
         return prediction is not None and (prediction[0] != _this_thread() or _in_predict())
+
+    @property
+    def playlist(self) -> Playlist | None:
+        return self._playlist
+
+    @property
+    def is_in_a_pass(self) -> bool:
+        """Also between the epochs of `steps_per_epoch`, where TensorFlow reads on."""
+        return self._served is not None or self._short_passes_count
 
     def play(self, playlist: Playlist, epoch: int) -> None:
         """Serves the coming epoch from `playlist`. It lapses then, even if `fit` ends in an error."""
@@ -118,16 +139,6 @@ class EpochCounter:
         batch = make(self.epoch, index) if playlist is None else playlist.fetch(make, index)
         return addable(self._share.of(batch))
 
-    def step(self, epoch: int, index: int, num_batches: int) -> int:
-        """For the batch that is being served, how many came before it, in whatever order `fit` asks."""
-        if self._playlist is not None or self.is_predicting:
-            return epoch * num_batches + index
-        if self._served is not None:
-            index = self._served - 1
-        elif self._unserved:  # TensorFlow reads ahead between the epochs of `steps_per_epoch`
-            index = 0
-        return epoch * num_batches - self._unserved + index
-
     def end(self, num_batches: int) -> None:
         self._prediction = None
         if _in_predict():
@@ -137,7 +148,6 @@ class EpochCounter:
         whole = self._served is not None and self._served >= max(num_batches, 2)
         if whole or (self._served is not None and self._short_passes_count):
             self.epoch += 1
-            self._unserved += max(0, num_batches - (self._served or 0))
         self._served, self._short_passes_count = None, not whole
         self._playlist_is_next = False
         # Under `steps_per_epoch`, TensorFlow reads on between epochs, and those batches must divide too.

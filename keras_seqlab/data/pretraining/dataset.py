@@ -17,6 +17,7 @@ from keras_seqlab.data import _checks
 from keras_seqlab.data.batching._order import EpochCounter, Permutation, digest
 from keras_seqlab.data.pretraining import _masking, _packing, _pairs
 from keras_seqlab.data.pretraining._options import Options, refuse_unknown
+from keras_seqlab.data.pretraining._steps import StepCounter
 from keras_seqlab.data.pretraining._store import PIECE, WORD, TokenStore, tokenize_corpus
 from keras_seqlab.data.text.corpus import CorpusLike, as_corpus
 from keras_seqlab.data.tokenizers._scripts import Splitter
@@ -60,9 +61,10 @@ class PretrainingDataset(keras.utils.PyDataset):
         short_sequence_rate: The share of rows that stop early, at a random length.
         packed: Whether short examples share a row. It saves the time spent on padding.
         fixed_masks: For evaluation: every epoch is the same, in corpus order, and no row stops early.
-        short_first: For this many batches from the start, each row is packed with sequences of 16 tokens, in
-            which a new model finds a token's neighbours much sooner. Half of a short run is a good choice.
-            All batches then have the packed form. It does not apply with `fixed_masks`, or to rows under 32.
+        short_first: For this many steps of `fit`, counted by the optimizer as a schedule counts them, each
+            row is packed with sequences of 16 tokens. In those a new model finds a token's neighbours much
+            sooner. Half of a short run is a good choice. All batches then have the packed form. It does not
+            apply to `evaluate`, with `fixed_masks`, or to rows under 32 tokens.
         cache: A folder that keeps the tokens, spans, splits and packing, so that a later run starts at once.
             Another text or tokenizer gets entries of its own. Several processes may share it.
         whole_words_fingerprint: A name for the `whole_words` function and its dictionary, which a cache
@@ -148,17 +150,24 @@ class PretrainingDataset(keras.utils.PyDataset):
         return math.ceil(self.num_rows / self._options.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Batch, Batch, Batch]:
-        def make(epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
-            return self._batch(epoch, index, self._epochs.step(epoch, index % len(self), len(self)))
-
-        return self._epochs.serve(make, index)
+        return self._epochs.serve(self.batch if self._short is None else self._batch_for_keras, index)
 
     def batch(self, epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
         """Returns `(x, y, weights)`. It depends on the text, the options and these two numbers alone."""
         return self._batch(_checks.count("epoch", epoch, minimum=0), index, None)
 
+    def _batch_for_keras(self, epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
+        method = self._steps.method if self._epochs.is_in_a_pass else None
+        if self._epochs.is_predicting or method == "evaluate":
+            step: int | None = self._options.short_first  # scores must not change with the step
+        elif (playlist := self._epochs.playlist) is not None:
+            step = playlist.step(epoch, index)
+        else:
+            step = self._steps.next() if method == "fit" else None
+        return self._batch(epoch, index, step)
+
     def _batch(self, epoch: int, index: int, step: int | None) -> tuple[Batch, Batch, Batch]:
-        """`step` is the batch's place in the run, where `fit` asks in an order of its own."""
+        """`step` is the batch's place in training. By default it follows from the epoch and the index."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no batch {index}: the indices run from 0 to {len(self) - 1}.")
         options, index, short = self._options, int(index) % len(self), self._short
@@ -254,6 +263,8 @@ class PretrainingDataset(keras.utils.PyDataset):
 
     def on_epoch_begin(self) -> None:
         self._epochs.begin(self.batch_size)
+        if self._short is not None and not self._epochs.is_predicting:
+            self._steps.begin()
 
     def on_epoch_end(self) -> None:
         self._epochs.end(len(self))
@@ -283,6 +294,7 @@ class PretrainingDataset(keras.utils.PyDataset):
                     "`short_first` counts the batches that `fit` has read, which worker processes cannot. "
                     "Leave out `use_multiprocessing`."
                 )
+            self._steps = StepCounter()
             self._short = self._derive(store, options.shortened(self.tokenizer))
 
     def _pack(self) -> _packing.Plan:
