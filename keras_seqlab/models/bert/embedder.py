@@ -92,7 +92,7 @@ class BertEmbedder(BertTask):
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, **kwargs)
-        modes = pooling if isinstance(pooling, list | tuple) and pooling else [pooling]
+        modes: Any = pooling if isinstance(pooling, list | tuple) and pooling else [pooling]
         self.pooling = tuple(_checks.one_of("pooling", mode, poolings.MODES) for mode in modes)
         listed = projections if isinstance(projections, list | tuple) else [projections]
         self.projections = [_projection(entry) for entry in listed]
@@ -276,7 +276,7 @@ class BertEmbedder(BertTask):
         return super()._compile_defaults() | {"loss": MultipleNegativesRanking()}
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
+    def from_pretrained(
         cls,
         name_or_folder: PathLike,
         *,
@@ -318,7 +318,7 @@ class BertEmbedder(BertTask):
         model.encoder._checkpoint_modules = modules
         return model
 
-    def save_pretrained(self, folder: PathLike, *, tokenizer: Tokenizer | None = None) -> None:  # type: ignore[override]
+    def save_pretrained(self, folder: PathLike, *, tokenizer: Tokenizer | None = None) -> None:
         """Writes a checkpoint that `from_pretrained` and sentence-transformers open, with LoRA merged.
 
         If it fails, `folder` stays as it was. To keep the optimizer too, use `save`.

@@ -122,7 +122,7 @@ class PairDataset(BucketedDataset):
 
     def _extreme_batch(self, epoch: int, index: int) -> tuple[Nested, ...]:
         """The narrowest, then the widest: TensorFlow fixes each axis on which the first two batches agree."""
-        batch = self._longest.argmin(keepdims=True)
+        batch = np.array([self._longest.argmin()])
         if len(self) == 1 or index:
             return self._arrays(batch, self.lengths[-1])
         return self._arrays(batch, self._width(batch))

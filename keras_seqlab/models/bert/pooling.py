@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_seqlab import _masks
+from keras_seqlab import _backend, _masks
 from keras_seqlab._types import Tensor
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -20,17 +20,12 @@ def pool(modes: Sequence[str], tokens: Tensor, owned: Tensor, counted: Tensor | 
         counted: (batch, time), false at tokens that have a position but are not pooled, as a prompt's.
     """
     chosen = owned if counted is None else ops.logical_and(owned, counted[:, None])
-    return ops.concatenate(
-        [
-            _largest(tokens, chosen)
-            if mode == "max"
-            else ops.matmul(
-                _weights(mode, ops.cast(owned, tokens.dtype), ops.cast(chosen, tokens.dtype)), tokens
-            )
-            for mode in modes
-        ],
-        axis=-1,
-    )
+    flags = ops.cast(owned, tokens.dtype), ops.cast(chosen, tokens.dtype)
+    vectors = [
+        _largest(tokens, chosen) if mode == "max" else ops.matmul(_weights(mode, *flags), tokens)
+        for mode in modes
+    ]
+    return ops.concatenate(vectors, axis=-1)
 
 
 def _weights(mode: str, owned: Tensor, chosen: Tensor) -> Tensor:
@@ -46,10 +41,12 @@ def _weights(mode: str, owned: Tensor, chosen: Tensor) -> Tensor:
 
 def _largest(tokens: Tensor, chosen: Tensor) -> Tensor:
     penalty = ops.cast(ops.logical_not(chosen), tokens.dtype) * 1e30
-    steps = ops.argmax(ops.expand_dims(tokens, 1) - ops.expand_dims(penalty, -1), axis=2)
-    # The gradient of `ops.max` looks for values equal to the result. XLA may round them otherwise: NaN.
+    candidates = ops.expand_dims(tokens, 1) - ops.expand_dims(penalty, -1)
+    if _backend.may_reach_tf2onnx():  # it cannot translate Keras's `argmax` of floats
+        return _masks.zero_padding(ops.max(candidates, axis=2), ops.any(chosen, axis=-1))
+    # The gradient of `ops.max` compares with values that XLA computes again and may round differently.
     (batch, time), width = ops.shape(tokens)[:2], tokens.shape[-1]
-    places = ops.cast(steps, "int32") * width + ops.arange(width, dtype="int32")
-    row_starts = ops.arange(batch, dtype="int32") * (time * width)
-    largest = ops.take(ops.reshape(tokens, (-1,)), places + ops.reshape(row_starts, (-1, 1, 1)), axis=0)
+    row_starts = ops.reshape(ops.arange(batch, dtype="int32") * time, (-1, 1, 1))
+    steps = row_starts + ops.cast(ops.argmax(candidates, axis=2), "int32")
+    largest = ops.take(ops.reshape(tokens, (-1,)), steps * width + ops.arange(width, dtype="int32"), axis=0)
     return _masks.zero_padding(largest, ops.any(chosen, axis=-1))

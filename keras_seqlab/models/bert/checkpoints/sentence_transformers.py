@@ -49,7 +49,7 @@ _ENCODER_FILES = tuple(
 )
 _MODEL_FILE = "config_sentence_transformers.json"
 # Settings that we take only at these values. Any other that we do not read has to be empty.
-_PLAIN = {
+_PLAIN: dict[str, Config] = {
     "Transformer": {
         "transformer_task": "feature-extraction",
         "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
