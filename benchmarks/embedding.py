@@ -1,6 +1,6 @@
 """Fine-tunes an embedder on pairs of BANKING77 texts with the same intent, beside sentence-transformers.
 
-python -m benchmarks.embedding --backend torch
+python -m benchmarks.embedding --backend torch --pairs 3840
 
 Both sides get the same batches, loss, schedule, decay, clipping and dropout, each in a process of its own.
 The time runs from the texts to the last step, with tokenizing and compiling. A text counts as right if the

@@ -5,6 +5,7 @@ python examples/search_documents.py faq.csv --field answer     # asks for one qu
 """
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -31,11 +32,28 @@ if min(args.candidates, args.top_k) < 1:
     parser.error("--candidates and --top-k must be at least 1")
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
 
-try:
-    options = {"field": args.field, "encoding": args.encoding, "lines_are_documents": args.lines}
-    documents = [" ".join(sentences) for sentences in ksl.data.Corpus(args.files, **options)]
-except (OSError, ValueError, LookupError) as error:
-    sys.exit(f"Cannot read the documents. {error}")
+paths = []
+for given in args.files:
+    if not given.exists():
+        sys.exit(f"There is no file or folder {given}.")
+    found = sorted(given.rglob("*")) if given.is_dir() else [given]
+    paths += [p for p in found if p.is_file() and not any(s[0] == "." for s in p.relative_to(given).parts)]
+
+documents = {}  # by where each is
+for path in paths:
+    try:
+        corpus = list(
+            ksl.data.Corpus(path, field=args.field, encoding=args.encoding, lines_are_documents=args.lines)
+        )
+    except (OSError, ValueError) as error:
+        print(f"Skipped {path}. {error}", file=sys.stderr)
+        continue
+    for number, sentences in enumerate(corpus, 1):
+        # Chinese and Japanese have no space between sentences.
+        text = re.sub("(?<=[\u3000-\u9fff\uff00-\uffef])\n", "", "\n".join(sentences))
+        documents[f"{path}, document {number}"] = text.replace("\n", " ")
+if not documents:
+    sys.exit("There is no document to search.")
 
 tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
 embedder = ksl.models.BertEmbedder.from_pretrained(args.model)
@@ -45,11 +63,11 @@ reranker = ksl.models.BertClassifier.from_pretrained(args.reranker)
 # The embedder would cut a long document, so it gets overlapping passages, with room left for a prompt.
 size = min(embedder.max_length // 2, 128)
 passages, owners = [], []
-for number, (text, pieces) in enumerate(zip(documents, tokenizer.tokenize(documents), strict=True), 1):
+for (where, text), pieces in zip(documents.items(), tokenizer.tokenize(documents.values()), strict=True):
     starts = [0, *pieces.offsets[1:, 0], len(text)]
     for first in range(0, max(len(pieces) - size // 4, 1), size - size // 4):
         passages.append(text[starts[first] : starts[min(first + size, len(starts) - 1)]].strip())
-        owners.append(number)
+        owners.append(where)
 
 
 def embed(texts: list[str], prompt: str | None) -> np.ndarray:
@@ -68,4 +86,4 @@ for query in filter(None, map(str.strip, args.query or sys.stdin)):
     candidates = [passages[place] for place in nearest]
     print(f"\n{query}")
     for match in reranker.rank(query, candidates, reranker_tokenizer, top_k=args.top_k, truncate=True):
-        print(f"{match.score:7.2f}  document {owners[nearest[match.index]]}: {match.text}", flush=True)
+        print(f"{match.score:7.2f}  {owners[nearest[match.index]]}: {match.text}", flush=True)

@@ -42,6 +42,10 @@ def test_lone_ids_names_repeats_and_empty_rankings():
         (["a"], ["ab"], "a list of ids for each query"),
         ([1, []], [[1], [1]], "Query 1 has no relevant document"),
         ([1, 2], [[1]], "2 references and 1 predictions"),
+        (np.array([[0, 0, 1]]), [[0, 1, 2]], "repeats an id.*flatnonzero"),
+        ([[2, -1]], [[0, 1, 2]], "has a negative one"),
+        ([{"a": 1, "b": 0}], [["b"]], "without grades"),
+        (["a"], [{"a": 0.5}], "sort a dictionary's keys"),
         ({"query": [1]}, [[1]], "Received a dict"),
     ],
 )

@@ -1,7 +1,7 @@
 """Scores for search: how near the top of each query's ranking its relevant documents stand."""
 
 import numbers
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from keras_seqlab import _checks
@@ -54,8 +54,11 @@ def _queries(references: Iterable[Any], predictions: Sequences, k: int | None) -
                 f"{type(given).__name__}."
             )
     rankings = items_of("predictions", predictions)
-    if any(isinstance(ranking, str) for ranking in rankings):
-        raise TypeError("`predictions` must hold a list of ids for each query. Put a lone id in a list.")
+    if not all(isinstance(row, Iterable) and not isinstance(row, str | Set | Mapping) for row in rankings):
+        raise TypeError(
+            "`predictions` must hold a list of ids for each query, the best first. Put a lone id in a list, "
+            "and sort a dictionary's keys by their scores."
+        )
     pairs = paired([_listed(entry) for entry in items_of("references", references)], rankings)
     for index, pair in enumerate(pairs):
         if not pair[0]:
@@ -66,10 +69,20 @@ def _queries(references: Iterable[Any], predictions: Sequences, k: int | None) -
                     f"`{name}[{index}]` must hold the ids of documents, as integers or strings. Received "
                     f"{odd[0]!r}. Rank scores with `np.argsort(-scores)`, and take the `index` of a `Match`."
                 )
+        if len(set(pair[0])) < len(pair[0]) or any(not isinstance(x, str) and x < 0 for x in pair[0]):
+            raise ValueError(
+                f"`references[{index}]` repeats an id or has a negative one: {pair[0][:8]}. List each "
+                "relevant id once, without padding. For a row of zeros and ones, pass `np.flatnonzero(row)`."
+            )
     return [(set(relevant), found[:k]) for relevant, found in pairs]
 
 
 def _listed(entry: Any) -> Any:
+    if isinstance(entry, Mapping):
+        raise TypeError(
+            "A reference lists the relevant ids, without grades. Pass "
+            "`[document for document, grade in grades.items() if grade > 0]`."
+        )
     if isinstance(entry, Set):
         return list(entry)
     is_lone = isinstance(entry, str) or not isinstance(entry, Iterable) or getattr(entry, "ndim", 1) == 0

@@ -10,11 +10,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import keras_seqlab as ksl
-from keras_seqlab.models import BertEmbedder, BertEncoder
+from keras_seqlab.models import BertClassifier, BertEmbedder, BertEncoder
 from keras_seqlab.models.bert.checkpoints.sentence_transformers import ACTIVATIONS
 from keras_seqlab.models.bert.pooling import MODES
 from tests import serve
@@ -253,6 +253,48 @@ def test_the_encoder_warns_only_where_it_differs(tmp_path):
         with pytest.warns(UserWarning, match=f"asks for {wish}, so.*BertEmbedder") as caught:
             encoder.embed(text, TOKENIZER, **right | options)
         assert caught[0].filename == __file__
+
+
+def test_dropping_the_modules_by_another_route_warns(tmp_path):
+    save_peer(tmp_path / "a", "cls", [modules.Normalize()])
+    encoder = BertEncoder.from_pretrained(tmp_path / "a")
+    with pytest.warns(UserWarning, match=r"asks for pooling=\['cls'\], normalize=True, max_length=12\. "):
+        BertEmbedder(encoder)
+    with pytest.warns(UserWarning, match="does not write.*BertEmbedder"):
+        encoder.save_pretrained(tmp_path / "b")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        BertEmbedder(encoder, pooling="cls", normalize=True, max_length=12)
+        model = BertEmbedder.from_pretrained(tmp_path / "a", pooling="mean")
+        model.save_pretrained(tmp_path / "c", tokenizer=TOKENIZER)
+
+
+@quick_on_torch_only
+def test_rank_warns_of_a_cross_encoders_prompt_and_length(tmp_path):
+    make_peer("BertForSequenceClassification", num_labels=1).save_pretrained(tmp_path / "base")
+    TOKENIZER.save_pretrained(tmp_path / "base")
+    peer = CrossEncoder(str(tmp_path / "base"), max_length=12, prompts=PROMPTS, default_prompt_name="query")
+    peer.save_pretrained(str(tmp_path / "saved"), create_model_card=False)
+    model, passages = BertClassifier.from_pretrained(tmp_path / "saved"), ["a b " * 5, "dog"]
+    with pytest.warns(UserWarning, match=r"put 'who \? ' before the query and pass `max_length=12, truncate"):
+        model.rank("cat", passages, TOKENIZER)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model.rank("who ? cat", passages[1:], TOKENIZER)
+        matches = model.rank("who ? cat", passages, TOKENIZER, max_length=12, truncate=True)
+    expected = peer.rank("cat", passages, activation_fn=torch.nn.Identity())
+    assert_close([match.score for match in matches], [float(match["score"]) for match in expected])
+
+
+@quick_on_torch_only
+def test_a_setting_that_is_changed_later_works_or_is_refused():
+    model = tiny(prompts=PROMPTS)
+    expected = model.embed(TEXTS, TOKENIZER, prompt="query", max_length=6)
+    model.max_length, model.default_prompt = 6, "query"
+    assert_close(model.embed(TEXTS, TOKENIZER), expected)
+    for name, value in {"normalize": True, "truncate_dim": 4, "pooling": "cls", "projections": [3]}.items():
+        with pytest.raises(AttributeError, match=f"is fixed.*Pass `{name}="):
+            setattr(model, name, value)
+    with pytest.raises(AttributeError, match="Set `max_length` instead"):
+        model.max_seq_length = 4
 
 
 def test_the_encoder_warns_of_a_projection(saved):

@@ -84,6 +84,11 @@ def test_an_example_may_repeat_its_anchor_but_not_in_a_negative():
     assert (sorted(pairs), negatives) == ([("a", "a"), ("b", "cat")], ["dog"])
 
 
+def test_a_blank_negative_is_none():
+    data = fresh().make_dataset(TEXTS[:4], TEXTS[4:8], TOKENIZER, ["", None, "", [" ", "a a a"]])
+    assert (len(data), examples_in(data[0])[1]) == (1, ["a a a"])
+
+
 def test_each_device_gets_whole_examples(monkeypatch):
     monkeypatch.setattr("keras_seqlab.models.bert.pairs.current_share", lambda size: Share(replicas=2))
     data = fresh().make_dataset(TEXTS[:31], TEXTS[100:131], TOKENIZER)
@@ -180,7 +185,7 @@ def test_habits_that_would_mislead_are_refused():
         (["a", "b"], ["cat"], None, "lengths differ"),
         (["a", "b"], ["cat", "dog"], ["sat"], "lengths differ.*negatives"),
         (["a", "b"], ["cat", None], None, r"`positives\[1\]` must be a string"),
-        (["a", "b"], ["cat", "dog"], ["sat", None], r"`negatives\[1\]` must be"),
+        (["a", "b"], ["cat", "dog"], ["sat", 3.0], r"`negatives\[1\]` must be"),
         (["a", "b"], ["cat", "cat"], None, "Each batch would hold one pair"),
     ],
 )

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -17,6 +18,7 @@ from keras_seqlab.data.batching import _class_weights
 from keras_seqlab.data.tokenizers.base import Tokenizer, as_list
 from keras_seqlab.losses import TokenCrossentropy
 from keras_seqlab.models.bert import labelled, rows
+from keras_seqlab.models.bert.checkpoints import sentence_transformers
 from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.encoder import BertEncoder
 from keras_seqlab.models.bert.layout import Layout
@@ -81,6 +83,7 @@ class BertClassifier(BertTask):
     """
 
     _kind = "classifier"
+    _ranking_wishes: tuple[str, int | None] = ("", None)  # a saved cross-encoder's prompt and length
 
     def __init__(
         self,
@@ -277,12 +280,26 @@ class BertClassifier(BertTask):
         count = None if top_k is None else _checks.count("top_k", top_k)
         texts = as_list("passages", passages)
         logits = self._text_logits([query] * len(texts), tokenizer, texts, **options)
+        self._warn_of_ranking(query, texts, tokenizer, options.get("max_length"))
         # By the log-odds, since the probabilities of several good passages may all round to 1.
         odds, scores = logits[:, column], self._scores_of_logits(logits)[:, column]
         if self.task == "single_label":
             odds = odds - np.logaddexp.reduce(np.delete(logits, column, axis=1), axis=1)
         best = np.argsort(-odds, kind="stable")[:count].tolist()
         return [Match(index, texts[index], float(scores[index])) for index in best]
+
+    def _warn_of_ranking(self, query: str, texts: list[str], tokenizer: Tokenizer, limit: int | None) -> None:
+        prompt, length = self._ranking_wishes
+        found = [] if query.startswith(prompt) else [f"put {prompt!r} before the query"]
+        if length and length < (limit or self.encoder.max_sequence_length):
+            pairs = rows.whole_texts(tokenizer, [query] * len(texts), texts, length + 1, truncate=True)
+            if any(len(row["token_ids"]) > length for row in pairs):
+                found.append(f"pass `max_length={length}, truncate=True`")
+        if found:
+            warnings.warn(
+                f"For the scores that this cross-encoder's checkpoint asks for, {' and '.join(found)}.",
+                stacklevel=3,
+            )
 
     def _target_vector(self, target: Any, name: str) -> np.ndarray:
         is_lone = isinstance(target, str | Mapping) or not isinstance(target, Iterable)
@@ -335,6 +352,12 @@ class BertClassifier(BertTask):
         own = {"labels": list(self.labels), "head_dropout": self.head_dropout, "task": self.task}
         pooling = {"pooling": self.pooling} if self._head_entry.pooling_key else {}
         return super().get_config() | own | pooling
+
+    @classmethod
+    def _shaped_like(cls, checkpoint: Checkpoint, options: Config) -> Self:
+        model = super()._shaped_like(checkpoint, options)
+        model._ranking_wishes = sentence_transformers.cross_encoder_wishes(checkpoint.source)
+        return model
 
     @classmethod
     def _head_arguments(cls, checkpoint: Checkpoint, options: Config) -> Config:

@@ -29,6 +29,13 @@ from keras_seqlab.models.bert.layout import Layout
 from keras_seqlab.models.bert.task import BertTask
 
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+_FIXED = ("pooling", "projections", "normalize", "truncate_dim")
+# Attributes that users of sentence-transformers set out of habit, and ours for the same.
+_OTHER_NAMES = {
+    "max_seq_length": "max_length",
+    "default_prompt_name": "default_prompt",
+    "similarity_fn_name": "similarity",
+}
 
 
 @register
@@ -123,6 +130,18 @@ class BertEmbedder(BertTask):
             width = layer.units
         self.output_dim = min(width, self.truncate_dim or width)
         self.build()
+        if encoder._checkpoint_modules is not None:
+            sentence_transformers.warn_if_not_followed(encoder._checkpoint_modules, self._settings_config())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OTHER_NAMES:
+            raise AttributeError(f"A `BertEmbedder` has no `{name}`. Set `{_OTHER_NAMES[name]}` instead.")
+        if name in _FIXED and name in vars(self) and value != vars(self)[name]:
+            raise AttributeError(
+                f"`{name}` is fixed once the model is made, since compiled code holds it. Pass "
+                f"`{name}={value!r}` to `BertEmbedder.from_pretrained`, or to `BertEmbedder(model.encoder)`."
+            )
+        super().__setattr__(name, value)
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
         counted = inputs.get("pooling_mask") if isinstance(inputs, Mapping) else None
@@ -184,7 +203,7 @@ class BertEmbedder(BertTask):
         anchors: Iterable[str],
         positives: Iterable[str],
         tokenizer: Tokenizer,
-        negatives: Iterable[str | Iterable[str]] | None = None,
+        negatives: Iterable[str | Iterable[str] | None] | None = None,
         *,
         anchor_prompt: str | None = None,
         positive_prompt: str | None = None,
@@ -201,8 +220,8 @@ class BertEmbedder(BertTask):
             anchors: Texts, such as queries.
             positives: For each anchor, a text that should lie near it.
             tokenizer, max_length, truncate: As in `embed`.
-            negatives: For each anchor, a text or a list of texts that should not. One that repeats another
-                text of its own example is left out.
+            negatives: For each anchor, a text or a list of texts that should not. None and blank texts
+                stand for none, and one that repeats another text of its own example is left out.
             anchor_prompt, positive_prompt: As `prompt` in `embed`. Negatives get that of the positives.
             **options: `batch_size`, `seed`, and `shuffle=False` for the same batches in each epoch; also
                 `workers`, `use_multiprocessing` and `max_queue_size`.
@@ -216,7 +235,7 @@ class BertEmbedder(BertTask):
         wrong = [()] * len(queries) if negatives is None else _entries("negatives", negatives)
         rows.same_count(anchors=queries, negatives=wrong)
         candidates = [
-            [answer, *as_list(f"negatives[{index}]", others)]
+            [answer, *filter(str.strip, as_list(f"negatives[{index}]", () if others is None else others))]
             for index, (answer, others) in enumerate(zip(answers, wrong, strict=True))
         ]
         query_rows = self._rows(queries, tokenizer, anchor_prompt, limit, truncate)
@@ -248,7 +267,8 @@ class BertEmbedder(BertTask):
 
     def _prompt_text(self, prompt: str | None) -> str:
         if prompt is None:
-            return "" if self.default_prompt is None else self.prompts[self.default_prompt]
+            default = _checks.one_of("default_prompt", self.default_prompt, [None, *self.prompts])
+            return "" if default is None else self.prompts[default]
         if not isinstance(prompt, str):
             raise TypeError(f"A prompt is one string for all the texts. Received: {brief(prompt)}.")
         if prompt not in self.prompts and re.fullmatch(r"[\w-]+", prompt, re.ASCII):
@@ -337,10 +357,13 @@ class BertEmbedder(BertTask):
             )
 
     def get_config(self) -> Config:
+        return super().get_config() | self._settings_config()
+
+    def _settings_config(self) -> Config:
         own = config_of(self, "normalize", "truncate_dim", "max_length", "lowercase", "similarity")
         own |= config_of(self, "default_prompt", "include_prompt") | {"prompts": dict(self.prompts)}
         lists = {"pooling": list(self.pooling), "projections": [dict(entry) for entry in self.projections]}
-        return super().get_config() | own | lists
+        return own | lists
 
 
 def _tokens_of_each_text(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -391,9 +414,8 @@ def _checked_prompts(prompts: Any) -> dict[str, str]:
 
 def _lowercased(texts: list[str], tokenizer: Tokenizer) -> list[str]:
     """As a tokenizer's own normalizer would: letter by letter, and not within a special token."""
-    special = re.compile(
-        f"({'|'.join(re.escape(tokenizer.id_to_token(i)) for i in tokenizer.special_token_ids)})"
-    )
+    tokens = "|".join(re.escape(tokenizer.id_to_token(index)) for index in tokenizer.special_token_ids)
+    special = re.compile(f"({tokens or '(?!)'})")  # an empty pattern would match everywhere
     return [
         "".join(
             part if k % 2 else part.replace("Σ", "σ").lower() for k, part in enumerate(special.split(text))

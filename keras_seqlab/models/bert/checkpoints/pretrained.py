@@ -5,6 +5,7 @@ A model gives `_kind`, which names its head in a table, and `_shaped_like`, whic
 
 import dataclasses
 import warnings
+from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
@@ -106,6 +107,16 @@ def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None 
         and isinstance(tokenizer._pipeline.pre_tokenizer, ByteLevel)
     ):
         for_tokenizer["add_prefix_space"] = True  # as the tagger read each word
+    if (
+        self is encoder
+        and self._checkpoint_modules
+        and not Path(folder, "modules.json").expanduser().exists()
+    ):
+        warnings.warn(
+            "This encoder came with the pooling and the other modules of sentence-transformers, which it "
+            "does not write. To keep them, load and save it as a `ksl.models.BertEmbedder`.",
+            stacklevel=2,
+        )
     files.write(folder, config, tensors, tokenizer, for_tokenizer)
 
 

@@ -230,6 +230,45 @@ def warn_of_differences(
         )
 
 
+def warn_if_not_followed(asked: Modules | str, given: Config) -> None:
+    """For a `BertEmbedder` that is put by hand on the encoder of such a checkpoint."""
+    if isinstance(asked, str):
+        warnings.warn(
+            f"This embedder leaves out the modules of its encoder's checkpoint. {asked}", stacklevel=3
+        )
+        return
+    wanted = asked.arguments | {
+        "max_length": min(asked.arguments["max_length"] or math.inf, given["max_length"])
+    }
+    names = (
+        "pooling",
+        "normalize",
+        "truncate_dim",
+        "max_length",
+        "lowercase",
+        "default_prompt",
+        "include_prompt",
+    )
+    found = [f"{name}={wanted[name]!r}" for name in names if wanted[name] != given[name]]
+    if found := found + ["its trained projections"] * bool(wanted["projections"]):
+        warnings.warn(
+            f"The encoder comes from '{asked.source}', which asks for {', '.join(found)}. "
+            "`BertEmbedder.from_pretrained` follows the checkpoint, and takes the arguments that you do want "
+            "to change.",
+            stacklevel=3,
+        )
+
+
+def cross_encoder_wishes(source: Source) -> tuple[str, int | None]:
+    """A saved `CrossEncoder`'s prompt before a query, and its most tokens in a pair."""
+    with contextlib.suppress(OSError, ValueError, AttributeError, TypeError):  # the classifier loads anyway
+        config = read_json(source.find(_MODEL_FILE))
+        if config.get("model_type") == "CrossEncoder":
+            prompt = (config.get("prompts") or {}).get(config.get("default_prompt_name"))
+            return str(prompt or ""), tokenizer_limit(source)
+    return "", None
+
+
 def _listed(source: Source, path: Path) -> tuple[list[str], list[Source]]:
     """Each module's kind and place. A class of the checkpoint's own keeps its whole name."""
     try:
