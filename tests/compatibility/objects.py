@@ -111,6 +111,20 @@ def bert_pretrainer(**options):
     )
 
 
+def relative(architecture, kind, inputs=None, optimizer=None, encoder_options=None, **options):
+    sizes = {"max_sequence_length": 5, "architecture": architecture} | (encoder_options or {})
+    model = kind(models.BertEncoder(12, 2, 2, 4, 3, **sizes), **options)
+    model.compile(optimizer)
+    return model, BATCH | (inputs or {})
+
+
+def blstm_crf_tagger():
+    optimizer = optimizers.BertAdam(0.01, layer_decay=0.5, head_rate_factor=3)
+    recurrent = layers.BRNN(layers.LSTM(2, return_sequences=True))
+    options = {"labels": TAGS, "recurrent": recurrent, "crf": True, "allowed_transitions": None}
+    return bert(models.BertTagger, {"word_mask": IDS > 4}, optimizer=optimizer, **options)
+
+
 def seq2seq(kind, source_size=9, **options):
     model = kind(source_size, 7, 1, 2, 4, 3, **options)
     model.compile()
@@ -134,6 +148,23 @@ MODELS = {
     "bert_regressor": lambda: bert(models.BertClassifier, num_classes=1, task="regression"),
     "bert_tagger": lambda: bert(models.BertTagger, {"word_mask": IDS > 4}, labels=TAGS),
     "bert_span_extractor": lambda: bert(models.BertSpanExtractor),
+    "bert_distilbert": lambda: relative("distilbert", models.BertClassifier, num_classes=2),
+    "bert_roberta": lambda: relative("roberta", models.BertClassifier, num_classes=2),
+    "bert_electra": lambda: relative(
+        "electra", models.BertPretrainer, encoder_options={"embedding_dim": 6}, next_sentence=False
+    ),
+    "bert_mpnet": lambda: relative("mpnet", models.BertSpanExtractor),
+    "bert_modernbert": lambda: relative(
+        "modernbert",
+        models.BertClassifier,
+        encoder_options={"local_attention": 2},
+        num_classes=2,
+        pooling="mean",
+    ),
+    "bert_embedder": lambda: bert(
+        models.BertEmbedder, pooling=["cls", "mean"], projections=[3], normalize=True
+    ),
+    "blstm_crf_tagger": blstm_crf_tagger,
     "transformer": lambda: seq2seq(models.Transformer, normalize_first=True),
     "transformer_tied": lambda: seq2seq(models.Transformer, tie_embeddings="target", num_decoder_layers=2),
     "transformer_all_tied": lambda: seq2seq(models.Transformer, 7, tie_embeddings="all"),

@@ -34,10 +34,6 @@ _SIZES = {
     "base": (12, 768),
     "large": (24, 1024),
 }
-_OPTIONAL_LAYERS = (
-    *("segment_embedding", "position_embedding", "embedding_projection"),
-    *("relative_bias", "final_norm", "pooler"),
-)
 _LORA_TARGETS = {
     "query": ("self_attention.query_dense",),
     "key": ("self_attention.key_dense",),
@@ -128,14 +124,6 @@ class BertEncoder(Model):
     _returns = "values"
     _checkpoint_modules: sentence_transformers.Modules | str | None = None  # for `embed` to warn by
     architecture = "bert"
-    # A layer that the architecture lacks is None.
-    token_embedding: Any
-    segment_embedding: Any
-    position_embedding: Any
-    embedding_projection: Any
-    relative_bias: Any
-    final_norm: Any
-    pooler: Any
     loading_report: weights.LoadingReport | None = None
     """After `from_pretrained`, the names of the `fresh` and the `unused` weights."""
 
@@ -233,6 +221,7 @@ class BertEncoder(Model):
         return cls(vocabulary_size, layers, width // 64, width, inner, **usual | options)
 
     def _make_layers(self) -> None:
+        """A layer that the architecture lacks is None."""
         has, use_bias, dtype = self._table.outside_blocks, self._table.use_bias, self.dtype_policy
         width, narrow = self.hidden_dim, self._variant.embedding_dim or self.hidden_dim
         positions = self.max_sequence_length * ("position_embedding" in has)
@@ -241,39 +230,46 @@ class BertEncoder(Model):
             self, tables + width * self.num_layers * (4 * width + 2 * self.intermediate_dim)
         )
 
-        def add(name: str, input_shape: Shape, kind: Any, *args: Any, **options: Any) -> None:
-            if name in has:
-                setattr(self, name, kind(*args, dtype=dtype, name=name, **options))
-                getattr(self, name).build(input_shape)
+        def make(name: str, input_shape: Shape, kind: Any, *args: Any, **options: Any) -> Any:
+            if name not in has:
+                return None
+            layer = kind(*args, dtype=dtype, name=name, **options)
+            layer.build(input_shape)
+            return layer
 
-        for name, kind, size in (
-            ("token_embedding", keras.layers.ReversibleEmbedding, self.vocabulary_size),
-            ("segment_embedding", keras.layers.Embedding, self.num_segments),
-        ):
-            add(name, (None, None), kind, size, narrow, embeddings_initializer=BertNormal())
-        start = {"initializer": self.position_initializer}
-        add("position_embedding", (None, None, narrow), LearnedPositionalEncoding, positions, **start)
+        def table(name: str, kind: Any, size: int) -> Any:
+            return make(name, (None, None), kind, size, narrow, embeddings_initializer=BertNormal())
+
+        def dense(name: str, inputs: int, activation: str | None) -> Any:
+            return make(name, (None, inputs), keras.layers.Dense, width, activation, True, BertNormal())
+
+        self.token_embedding = table(
+            "token_embedding", keras.layers.ReversibleEmbedding, self.vocabulary_size
+        )
+        self.segment_embedding = table("segment_embedding", keras.layers.Embedding, self.num_segments)
+        self.position_embedding = make(
+            "position_embedding",
+            (None, None, narrow),
+            LearnedPositionalEncoding,
+            positions,
+            initializer=self.position_initializer,
+        )
         self.embedding_norm = norm(self, "embedding_norm", narrow, use_bias)
         self._embedding_dropout = Dropout(self.dropout, dtype=dtype, name="embedding_dropout")
+        for name in ("embedding_projection", "relative_bias", "final_norm"):
+            if not hasattr(self, name):  # a subclass of BERT may have something of its own under that name
+                setattr(self, name, None)
         if narrow != width:
-            add(
-                "embedding_projection",
-                (None, narrow),
-                keras.layers.Dense,
-                width,
-                kernel_initializer=BertNormal(),
-            )
-        add("relative_bias", (None, None), RelativeBias, self.num_heads)
+            self.embedding_projection = dense("embedding_projection", narrow, None)
+        if "relative_bias" in has:
+            self.relative_bias = make("relative_bias", (None, None), RelativeBias, self.num_heads)
         self.blocks: list[keras.Layer] = [self._make_block(index) for index in range(self.num_layers)]
         for block in self.blocks:
             _backend.track(self, block.name, block)
             block.build((None, None, width))
         if "final_norm" in has:
             self.final_norm = norm(self, "final_norm", width, use_bias)
-        add("pooler", (None, width), keras.layers.Dense, width, "tanh", kernel_initializer=BertNormal())
-        for name in _OPTIONAL_LAYERS:
-            if not hasattr(self, name):  # a subclass may have something of its own under that name
-                setattr(self, name, None)
+        self.pooler = dense("pooler", width, "tanh")
 
     def _make_block(self, index: int) -> keras.Layer:
         options, own = dict(self._table.block_options), self._variant
