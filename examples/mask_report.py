@@ -1,5 +1,7 @@
 """What `pretrain_bert.py` prints: its progress, and how well the model fills masks in held-out text."""
 
+import itertools
+
 import keras
 import numpy as np
 import scipy.special
@@ -59,26 +61,24 @@ def print_scores(found: dict[str, float]) -> None:
 def print_guesses(
     model: ksl.models.BertPretrainer, held_out: ksl.data.PretrainingDataset, count: int = 6
 ) -> None:
-    """Hides one word in each of a few passages, which are chosen without looking at the model's answers."""
+    """Hides a random word in the plainest sentences, which are chosen without looking at the answers."""
     tokenizer, rng = held_out.tokenizer, np.random.default_rng(0)
-    passages = held_out.with_options(sequence_length=24, batch_size=1, next_sentence=False)
-    candidates = []
-    for index in rng.permutation(len(passages))[:200]:
-        x, y, weights = passages[index]
+    passages = held_out.with_options(sequence_length=32, batch_size=1, next_sentence=False)
+    candidates, last_token = [], "."
+    for x, y, weights in itertools.islice(passages, 500):  # in the order of the text
         chosen = weights["mlm"] > 0
         x["token_ids"][0, x["mask_positions"][chosen]] = y["mlm"][chosen]  # the text as it was
         ids = x["token_ids"][x["padding_mask"]][1:-1]
-        tokens = [*map(tokenizer.id_to_token, ids), ""]
-        words = [at for at in range(len(ids)) if tokens[at].isalpha() and not tokens[at + 1].startswith("##")]
-        longer = [at for at in words if len(tokens[at]) > 3]
-        if words:
-            is_sentence = (
-                len(ids) > 8 and tokens[-2] in ".。" and sum(map(str.isalpha, tokens)) > 0.75 * len(ids)
-            )
-            candidates.append((not is_sentence, ids, rng.choice(longer or words)))
+        tokens = [tokenizer.id_to_token(token_id) for token_id in ids]
+        is_sentence = last_token in ".:。" and tokens[-1] in ".。" and len(ids) > 6
+        letters, last_token = np.mean([token.isalpha() for token in tokens]), tokens[-1]
+        ends = [not token.startswith("##") for token in [*tokens[1:], ""]]
+        if words := [at for at, token in enumerate(tokens) if token.isalpha() and ends[at]]:
+            longer = [at for at in words if len(tokens[at]) > 3]
+            candidates.append((is_sentence + letters, ids, rng.choice(longer or words)))
 
     print("\nIts guesses in held-out text")
-    for _, ids, position in sorted(candidates, key=lambda candidate: candidate[0])[:count]:
+    for _, ids, position in sorted(candidates, key=lambda candidate: -candidate[0])[:count]:
         answer, ids[position] = tokenizer.id_to_token(ids[position]), tokenizer.mask_token_id
         text = tokenizer.decode(ids)
         (guesses,) = model.fill_mask(text, tokenizer, top_k=3)

@@ -164,6 +164,11 @@ MODELS = {
     "bert_embedder": lambda: bert(
         models.BertEmbedder, pooling=["cls", "mean"], projections=[3], normalize=True
     ),
+    "muon_pretrainer": lambda: relative(
+        "modernbert",
+        models.BertPretrainer,
+        optimizer=optimizers.bert_optimizer(0.01, total_steps=9, muon=True),
+    ),
     "blstm_crf_tagger": blstm_crf_tagger,
     "transformer": lambda: seq2seq(models.Transformer, normalize_first=True),
     "transformer_tied": lambda: seq2seq(models.Transformer, tie_embeddings="target", num_decoder_layers=2),
