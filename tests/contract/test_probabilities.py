@@ -76,6 +76,7 @@ REFUSING = {
     )
 }
 WITHOUT_SCORES = {
+    *("losses.MultipleNegativesRanking", "metrics.mean_reciprocal_rank", "metrics.recall_at_k"),
     "decoding.Generated",
     "decoding.Hypothesis",
     "decoding.allowed_transitions",

@@ -81,7 +81,8 @@ def test_gelu_far_from_zero_too():
 def test_pooled_only():
     model = encoder()
     found = model(X | PACKED, pooled_only=True)
-    assert list(found) == ["pooled_output"]
+    assert list(found) == ["cls_output", "pooled_output"]
+    assert_close(model.pooler(found["cls_output"]), found["pooled_output"])
     assert_close(found["pooled_output"], model(X | PACKED)["pooled_output"])
     with pytest.raises(ValueError, match="need `pooled_only=False`"):
         model(X, pooled_only=True, return_hidden_states=True)

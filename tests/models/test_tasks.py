@@ -244,7 +244,7 @@ def test_the_taggers_weights_follow_their_words_into_windows(models):
     [
         ("encoder", lambda m: m.embed(["a", LONG], T), "Text 1 takes 17 tokens.* 16.*truncate=True"),
         ("encoder", lambda m: m.embed(["a"] * 300 + [None], T), r"`texts\[300\]` must be a string"),
-        ("encoder", lambda m: m.embed(T, "a"), "must be a `ksl.data.WordPieceTokenizer`. Received a str"),
+        ("encoder", lambda m: m.embed(T, "a"), "must be a `ksl.data.Tokenizer`. Received a str"),
         ("encoder", lambda m: m.embed("a", T, pooling="max"), "`pooling` must be one of"),
         ("encoder", lambda m: m.embed("a", T, max_length=17), "17, but the model has 16 positions"),
         ("encoder", lambda m: m.embed("a", T, batch_size=0), "`batch_size` must be"),
