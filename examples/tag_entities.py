@@ -3,7 +3,7 @@
 python examples/tag_entities.py train.conll dev.conll test.conll
 python examples/tag_entities.py train.conll dev.conll test.conll --bert sentence-transformers/all-MiniLM-L6-v2
 python examples/tag_entities.py train.conll dev.conll test.conll --bert FacebookAI/roberta-base \\
-    --learning-rate 5e-5 --batch-size 16 --blstm 128 --save tagger
+    --learning-rate 5e-5 --batch-size 16 --no-crf --save tagger
 
 A line holds a word first and its tag last, in BIO, BIOES, BMES or the like. A blank line ends a sentence.
 """
@@ -126,8 +126,9 @@ model.fit(train_data, epochs=epochs, callbacks=[f1, keep_best], verbose=2)
 
 if args.save:
     tokenizer.save_pretrained(args.save)
-    model.compile()  # drops the optimizer's state, which would triple the file
-    model.save(args.save / "tagger.keras")
+    bare = keras.models.clone_model(model)  # without the optimizer, whose state would triple the file
+    bare.set_weights(model.get_weights())
+    bare.save(args.save / "tagger.keras")
 if args.bert:
     predictions = model.tag(test.words, tokenizer)
 else:
