@@ -1,6 +1,7 @@
 """Small tools for the tests, which use nothing of the package."""
 
 import contextlib
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -16,6 +17,11 @@ BACKEND = keras.backend.backend()
 NEXT_BACKEND = {"tensorflow": "jax", "jax": "torch", "torch": "tensorflow"}[BACKEND]
 SLOW_ON_TORCH = [pytest.mark.slow] * (BACKEND == "torch")  # `torch.compile` traces Keras slowly
 SLOW_WHERE_COMPILED = [pytest.mark.slow] * (BACKEND != "torch")  # at tiny sizes, compiling takes the time
+# The lower bounds of `make test-floors` allow only an old `transformers`, which behaves otherwise in places.
+AS_RECENT_TRANSFORMERS = pytest.mark.skipif(
+    importlib.metadata.version("transformers").startswith("5.0."),
+    reason="it compares with a later transformers",
+)
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted(
     path.stem for path in (ROOT / "examples").glob("*.py") if "ArgumentParser(" in path.read_text("utf-8")

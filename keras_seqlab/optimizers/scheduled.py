@@ -24,7 +24,7 @@ def bert_optimizer(
             advances a schedule at every batch, even under `gradient_accumulation_steps`.
         warmup_steps: By default, a tenth of `total_steps`.
         muon: Use `BertMuon`, which pretrains in far fewer steps. It wants a higher `learning_rate` than the
-            default: 1.5e-3 suits the tiny size.
+            default: 1.5e-3 to 6e-3 suits the tiny size.
         **options: Passed to the optimizer, such as `layer_decay` and `head_rate_factor`.
 
     Example:

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from keras_seqlab.data import Corpus, PretrainingDataset, Tokenizer, WordPieceTokenizer, read_conll
 from tests.data import tiny_tokenizers
 from tests.data.tiny_tokenizers import ENCODERS, SENTENCES
+from tests.helpers import AS_RECENT_TRANSFORMERS
 
 TEXTS = [
     *SENTENCES,
@@ -116,6 +117,7 @@ def test_the_wordpiece_class_keeps_berts_segments_and_takes_mpnets_row(folder, l
         ("mpnet", {"post_processor": None}, {"do_lower_case": False}),
     ],
 )
+@AS_RECENT_TRANSFORMERS
 def test_the_class_and_its_settings_overrule_the_file(folder, kind, steps, config):
     edit(folder / "tokenizer.json", **steps)
     edit(folder / "tokenizer_config.json", **config)
@@ -123,6 +125,7 @@ def test_the_class_and_its_settings_overrule_the_file(folder, kind, steps, confi
 
 
 @pytest.mark.parametrize("kind", ["roberta", "xlm-roberta", "mpnet", "distilbert"])
+@AS_RECENT_TRANSFORMERS
 def test_older_models_name_only_their_architecture(folder, kind):
     (folder / "tokenizer_config.json").unlink()
     edit(folder / "config.json", model_type=kind)
@@ -130,6 +133,7 @@ def test_older_models_name_only_their_architecture(folder, kind):
 
 
 @pytest.mark.parametrize("kind", ["roberta", "xlm-roberta", "mpnet"])
+@AS_RECENT_TRANSFORMERS
 def test_a_lone_tokenizer_json_opens(folder):
     theirs = AutoTokenizer.from_pretrained(folder)
     (folder / "tokenizer_config.json").unlink()

@@ -219,7 +219,7 @@ class TestTensorFlow:
                 with tf.GradientTape() as tape:
                     loss = score(derivative(lambda x: score(self(x)))(data[0]))
                 self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-                return {}
+                return {"loss": loss}
 
         def trained():
             model = Critic([keras.Input((5, 4)), built(layers.GRU(2))])

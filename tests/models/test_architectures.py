@@ -12,7 +12,7 @@ import transformers
 import keras_seqlab as ksl
 from keras_seqlab.models import BertClassifier, BertEncoder, BertPretrainer, BertSpanExtractor, BertTagger
 from tests.data import tiny_tokenizers
-from tests.helpers import SLOW_WHERE_COMPILED, array, assert_close
+from tests.helpers import AS_RECENT_TRANSFORMERS, SLOW_WHERE_COMPILED, array, assert_close
 from tests.models.peers import (
     PAIRS,
     RELATIVES,
@@ -99,6 +99,7 @@ def test_gradients_equal_those_of_transformers(tmp_path, architecture):
 
 
 @pytest.mark.parametrize("architecture", every())
+@AS_RECENT_TRANSFORMERS
 def test_hidden_states_scores_and_the_pooler(tmp_path, architecture):
     peer = make_relative(architecture, "Model", attn_implementation="eager")
     ours = convert(peer, BertEncoder, tmp_path)(X, return_hidden_states=True, return_attention_scores=True)
