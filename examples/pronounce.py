@@ -55,10 +55,8 @@ else:
     )
     epochs = args.epochs or (12 if args.model == "autoregressive" else 3)
     steps = epochs * len(data)
-    rate = ksl.optimizers.WarmupLinearDecay(6e-3, warmup_steps=steps // 15, total_steps=steps)
-    # Muon takes the blocks' two-dimensional weights, and leaves the others and the heads to AdamW.
-    decay, heads = {"weight_decay": 0.1, "adam_weight_decay": 0.1}, ["^output_dense", "^length_dense"]
-    model.compile(keras.optimizers.Muon(rate, adam_beta_2=0.98, exclude_layers=heads, **decay))
+    schedule = {"total_steps": steps, "warmup_steps": steps // 15}
+    model.compile(ksl.optimizers.bert_optimizer(6e-3, **schedule, muon=True, scale=0.2, weight_decay=0.1))
     began = time.process_time()
     model.fit(data, epochs=epochs, verbose=2)
     print(f"Training took {(time.process_time() - began) / 60:.1f} CPU-minutes.")
