@@ -5,11 +5,11 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlab import _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Named, Nested, Tensor
 from keras_seqlab.decoding.search import PaddedSearch
-from keras_seqlab.models.seq2seq.base import TARGET, EncoderDecoder, token_weights
+from keras_seqlab.models.seq2seq.base import EncoderDecoder
+from keras_seqlab.models.seq2seq.common import TARGET
 
 
 @register
@@ -112,13 +112,3 @@ class Transformer(EncoderDecoder):
         target = ops.where(is_now, token_ids[:, None], target)
         x = self._decode(target, ops.not_equal(target, 0), *memory)
         return self._logits(ops.take(x, index, axis=1)[:, None])[:, 0], target
-
-    def _decoder_rows(self, labels: list[list[int]]) -> list[list[int]]:
-        return [[self.start_token_id, *row[:-1]] for row in labels]
-
-    def compute_metrics(self, x: Nested, y: Tensor, y_pred: Tensor, sample_weight: Nested = None) -> Named:
-        # The logits' mask is not enough: a padded target, shifted, has its end token over a label of 0.
-        if y is not None and len(y.shape) == 2:
-            sample_weight = token_weights(ops.not_equal(y, 0), sample_weight)
-            y_pred = _masks.attach(ops.copy(y_pred), ops.not_equal(y, 0))  # for metrics without weights
-        return super().compute_metrics(x, y, y_pred, sample_weight)
