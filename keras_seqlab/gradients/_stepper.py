@@ -12,9 +12,9 @@ from keras_seqlab import _checks, _masks
 from keras_seqlab._internals import graph_of, layers_in
 from keras_seqlab._types import Nested, Tensor
 from keras_seqlab.gradients import _refusals
-from keras_seqlab.gradients._graph import Call, Graph, Slot, slots_in
 from keras_seqlab.gradients._refusals import described, refuse
 from keras_seqlab.layers import Recurrent
+from keras_seqlab.layers._graph import Call, Graph, Slot, slots_in
 from keras_seqlab.layers.recurrent import _loops
 from keras_seqlab.layers.recurrent.cell import Cell
 
@@ -66,6 +66,9 @@ class Stepper:
         }
         for call in self.graph.calls:
             _refusals.check_direction(call.operation)
+        for call in self._recurrent.values():
+            if call.kwargs.get("context") is not None:
+                refuse(f"{described(call.operation)} is given a `context`, which each step may read whole")
         if not self._recurrent:
             refuse(f"'{model.name}' runs no recurrent layer of `ksl.layers` over its steps")
         self.kinds = self._input_kinds()
@@ -227,7 +230,7 @@ _SIGNATURE = inspect.signature(Recurrent.call)
 def _arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a recurrent layer's call, by name."""
     named = _SIGNATURE.bind(None, *args, **kwargs).arguments
-    return {name: value for name, value in named.items() if name != "self"}
+    return {name: value for name, value in named.items() if name not in ("self", "context", "context_mask")}
 
 
 def _sequence_slots(call: Call) -> list[Slot]:
