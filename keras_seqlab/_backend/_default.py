@@ -105,6 +105,11 @@ def compiled(function: Function, jit_compile: bool = False) -> Function:
     return function
 
 
+def compiled_reader(function: Callable, variables: Sequence[keras.Variable]) -> Callable:
+    """The same without gradients, for a function that reads the variables as they are at each call."""
+    raise NotImplementedError
+
+
 def holds_a_loop(function: Function) -> Function:
     """Keeps a function away from a compiler that would unroll its loop."""
     return function
@@ -113,6 +118,14 @@ def holds_a_loop(function: Function) -> Function:
 def replayed_loop(goes_on: Callable[..., Tensor], turn: Callable[..., Nested], state: tuple) -> Nested:
     """`ops.while_loop` without gradients, for pure functions of `keras.ops`. Their Python may run once."""
     return keras.ops.while_loop(goes_on, turn, state)
+
+
+def flags(ids: Tensor, size: int) -> Tensor:
+    """(rows, size), true at each row's `ids`, (rows, count). A replayed loop can repeat it."""
+    rows = ids.shape[0]
+    places = keras.ops.reshape(ids + size * keras.ops.arange(rows, dtype="int32")[:, None], (-1, 1))
+    counts = keras.ops.scatter(places, keras.ops.ones_like(places[:, 0]), (rows * size,))
+    return keras.ops.reshape(counts > 0, (rows, size))
 
 
 def predictor(model: keras.Model) -> Callable[[Nested], Nested]:

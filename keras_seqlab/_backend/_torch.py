@@ -1,6 +1,6 @@
 """PyTorch. What differs from `_default`, which says what each function does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -38,6 +38,10 @@ from keras_seqlab._internals import Export, export_on_the_stack
 from keras_seqlab._types import Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
 COMPILES_EACH_SHAPE = False
+
+
+def compiled_reader(function: Callable, variables: Sequence[keras.Variable]) -> Callable:
+    return without_gradients(function)
 
 
 def updater(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> Callable[[list[Tensor]], None]:
@@ -147,6 +151,11 @@ def fused_lstm(inputs: Tensor, state: Nested, *weights: Tensor) -> tuple[Nested,
         batch_first=False,
     )
     return tuple(part[0] for part in final), outputs
+
+
+def flags(ids: Tensor, size: int) -> Tensor:
+    # Keras's `scatter` writes in place, which a replay cannot repeat.
+    return torch.zeros((len(ids), size), dtype=torch.bool, device=ids.device).scatter(1, ids.long(), True)
 
 
 @holds_a_loop

@@ -26,17 +26,36 @@ def rows(name: str, given: Any, size: int | None = None) -> list[np.ndarray]:
     """Each row of an array or of a list of lists as int32 ids, which lie under `size` if it is known."""
     given = _host.fetch(given)
     wanted = f"`{name}` must be (batch, time) ids, or a list of ids for each row."
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+    if not is_collection(given):
         raise ValueError(f"{wanted} Received: {reprlib.repr(given)}.")
     found = []
     for index, row in enumerate(given):
         ids = np.ma.filled(_host.fetch(row), 0)
         if ids.ndim != 1 or ids.dtype.kind not in "iuf":
             raise ValueError(f"{wanted} Its row {index} is {reprlib.repr(row)}. Put a single row in a list.")
-        limit = size or 2**31
-        if (wrong := ids[(ids < 0) | (ids >= limit) | (ids != np.floor(ids))]).size:
-            raise ValueError(f"`{name}[{index}]` holds {wrong[0]}, which is no id from 0 to {limit - 1}.")
-        found.append(ids.astype("int32"))
+        found.append(within(f"{name}[{index}]", ids, size))
     if not found:
         raise ValueError(f"`{name}` has no rows.")
     return found
+
+
+def flat(name: str, given: Any, size: int | None = None) -> np.ndarray:
+    """One list, set or array of ids as int32, which lie under `size` if it is known."""
+    given = _host.fetch(given)
+    given = given.filled(0) if np.ma.isMaskedArray(given) else given
+    items = [*map(_host.fetch, given)] if is_collection(given) else [None]
+    if any(map(is_collection, items)) or (ids := np.array(items)).dtype.kind not in "iuf":
+        raise ValueError(f"`{name}` must be a list of token ids. Received: {reprlib.repr(given)}.")
+    return within(name, ids, size)
+
+
+def is_collection(given: Any) -> bool:
+    is_scalar = isinstance(given, str | bytes | Mapping) or getattr(given, "ndim", None) == 0
+    return isinstance(given, Iterable) and not is_scalar
+
+
+def within(name: str, ids: np.ndarray, size: int | None) -> np.ndarray:
+    limit = size or 2**31
+    if (wrong := ids[(ids < 0) | (ids >= limit) | (ids != np.floor(ids))]).size:
+        raise ValueError(f"`{name}` holds {wrong[0]}, which is no id from 0 to {limit - 1}.")
+    return ids.astype("int32")

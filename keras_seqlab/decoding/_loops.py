@@ -2,7 +2,8 @@
 
 `advance(token_ids, index, state)` gives the next token's log-probabilities, (rows, vocabulary), with minus
 infinity at the ids that may not come, and the new state. A loop returns `token_ids` and `log_probabilities`.
-It stops after `max_length` tokens, a number that may lie under the width in its `shape`.
+It stops after `max_length` tokens, a number that may lie under the width in its `shape`. Where no token may
+come, the output is empty and its log-probability minus infinity.
 """
 
 from collections.abc import Callable
@@ -68,7 +69,8 @@ def follow(
         gain = _checks.nan_where(ops.isnan(log_probabilities[:, end_id]), _pick(log_probabilities, last))
         sums = sums + _masks.zero_padding(gain, live)
         ids = _put(ids, index, _masks.zero_padding(last, live))
-        return index + 1, ops.logical_and(live, ops.not_equal(last, end_id)), last, ids, sums, state
+        live = ops.logical_and(live, ops.logical_and(ops.not_equal(last, end_id), sums > -np.inf))
+        return index + 1, live, last, ids, sums, state
 
     index, live, last = (
         ops.zeros((), "int32"),
@@ -77,7 +79,7 @@ def follow(
     )
     first = (index, live, last, ops.zeros(shape, "int32"), ops.zeros((rows,), "float32"), state)
     *_, ids, sums, _ = loop(goes_on, extend, first)
-    return {"token_ids": ids, "log_probabilities": sums}
+    return {"token_ids": _masks.zero_padding(ids, sums > -np.inf), "log_probabilities": sums}
 
 
 def beam_search(

@@ -42,14 +42,19 @@ class Runner:
         batch_size: int | None,
         numbers: Callable[[np.ndarray], dict[str, Any]],
         *settings: Hashable,
+        check: Callable[[dict[str, np.ndarray]], None] = lambda results: None,
     ) -> dict[str, np.ndarray]:
-        """`inputs` comes from `as_inputs`, and `numbers(rows)` gives the numbers for a batch's rows."""
+        """`inputs` comes from `as_inputs`, and `numbers(rows)` gives the numbers for a batch's rows.
+
+        `check` sees each batch's results, and so can raise early what compiled code cannot.
+        """
         weights = [weight.value for weight in self._weights()]
         order, parts = [], []
         for rows, count, batch in _batches(inputs, batch_size, self._pads_freely):
             arguments = tree.map_structure(ops.convert_to_tensor, (batch, numbers(rows)))
             found = self._compile(settings, arguments)(weights, *arguments)
             parts.append({name: ops.convert_to_numpy(part)[:count] for name, part in found.items()})
+            check(parts[-1])
             order.append(rows[:count])
         places = np.argsort(np.concatenate(order))
         return {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import random
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,10 @@ from keras import ops, tree
 
 from keras_seqlab import _backend, _checks, _internals, _limits, _probabilities
 from keras_seqlab._types import Named, Nested, Tensor
-from keras_seqlab.decoding import _ids, _loops
+from keras_seqlab.decoding import _constraints, _ids, _loops
 from keras_seqlab.decoding._runner import Runner, as_inputs, rounded
+
+_TOKEN_OPTIONS = ("prefix", "suppress_tokens", "bad_words_ids")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +30,8 @@ class Generated:
         token_ids: (..., max_length): the ids after the start token, through the end token, then 0.
         lengths: The number of those ids, the end token included.
         finished: False where an output reached `max_length` without an end token.
-        log_probabilities: The sum of the model's log-probabilities of those ids, whatever the temperature.
+        log_probabilities: The sum of the model's log-probabilities of those ids, a prefix's too. Neither
+            the temperature nor a ban changes them.
         scores: What outputs are ranked by. In a search, `log p / ((5 + length) / 6)^length_penalty`.
     """
 
@@ -114,10 +118,18 @@ class Search:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        prefix: Any = None,
+        suppress_tokens: Any = None,
+        bad_words_ids: Any = None,
+        no_repeat_ngram_size: int | None = None,
         batch_size: int | None = None,
         return_details: bool = False,
     ) -> Any:
         """Searches greedily, or with `num_beams`, or samples if `temperature`, `top_k` or `top_p` is given.
+
+        A prefix and bans work with all three. They take tokens away before `temperature`, `top_k` and `top_p`
+        apply. An output that they leave no token to go on with is dropped, and an input that is left with no
+        output gets an empty one, with a warning.
 
         Args:
             inputs: What `start` takes: an array, or a tuple or dictionary of arrays. A list or a ragged
@@ -130,6 +142,13 @@ class Search:
             top_k: Sample among this many of the likeliest tokens.
             top_p: Sample among the fewest likeliest tokens, of those, whose chances add up to this.
             seed: Fixes the samples, on every backend alike.
+            prefix: The ids that outputs begin with: one list for all, or one for each input, of any lengths.
+                It counts towards `max_length` and in the scores. Bans do not apply to it, but they do count
+                its tokens as written. If it closes with the end token, it is the whole output.
+            suppress_tokens: Ids that are never generated. With the end token, every output runs to
+                `max_length`.
+            bad_words_ids: Lists of ids, none of which is generated as a sequence.
+            no_repeat_ngram_size: No sequence of this many tokens is generated twice. 0 turns it off.
             batch_size: The rows that run together. By default, all.
             return_details: Return a `Generated`, with lengths and scores.
 
@@ -148,25 +167,45 @@ class Search:
         together = count if batch_size is None else min(count, _checks.count("batch_size", batch_size))
         _limits.check_batch(batch_size=together, num_beams=num_beams, max_length=max_length)
         scalars = {"length_penalty": length_penalty} | _sampling(num_beams, temperature, top_k, top_p, seed)
-        width, draws = rounded(max_length) if self._pads_freely else max_length, None
+        width = rounded(max_length) if self._pads_freely else max_length
+        tables = _constraints.prefixes(prefix, count, max_length, self._start_id, self._end_id)
         if "temperature" in scalars:
             # `keras.utils.set_random_seed` seeds Python's generator.
             generator = np.random.default_rng(random.getrandbits(63) if seed is None else seed)
-            draws = np.pad(
-                generator.random((count, max_length), "float32"), ((0, 0), (0, width - max_length))
-            )
+            tables["draws"] = generator.random((count, max_length), "float32")
+        shared = {name: np.array(value, "float32") for name, value in scalars.items()}
+        shared["max_length"] = np.array(max_length, "int32")
+        words = _constraints.words(bad_words_ids, max_length, self._start_id)
+        _limits.check_batch(batch_size=together, num_beams=num_beams, bad_words_ids=len(words))
+        shared |= _constraints.bans(suppress_tokens, words, no_repeat_ngram_size, width)
 
         def numbers_for(rows: np.ndarray) -> dict[str, np.ndarray]:
-            found = {name: np.array(value, "float32") for name, value in scalars.items()}
-            found["max_length"] = np.array(max_length, "int32")
-            return found if draws is None else found | {"draws": draws[rows]}
+            return shared | {
+                name: np.pad(table[rows], ((0, 0), (0, width - table.shape[1])))
+                for name, table in tables.items()
+            }
 
-        found = self._run(inputs, batch_size, numbers_for, width, num_beams, n_best or 1, top_k)
+        def check_ids(results: dict[str, np.ndarray]) -> None:
+            for name, ids in largest.items():
+                _ids.within(name, ids, results["vocabulary_size"][0])
+
+        given = shared | tables
+        largest = {name: given[name].max(keepdims=True) for name in _TOKEN_OPTIONS if name in given}
+        settings = width, num_beams, n_best or 1, top_k
+        found = self._run(inputs, batch_size, numbers_for, *settings, check=check_ids)
+        del found["vocabulary_size"]
         found["token_ids"] = found["token_ids"][..., :max_length].copy()
         if self._from_logits is False and np.isnan(found["log_probabilities"]).any():
             raise ValueError(_probabilities.NOT_PROBABILITIES)  # compiled code could not say so
         if num_beams == 1:
             found = {name: part[:, None] for name, part in found.items()}
+        if (empty := np.flatnonzero(found["log_probabilities"][:, 0] == -np.inf)).size:
+            warnings.warn(
+                f"The search found no output for {empty.size} of the {count} inputs, the first being input "
+                f"{empty[0]}, so theirs are empty. Every next token was banned or had probability 0. "
+                "Ban less, and spare the end token.",
+                stacklevel=2,
+            )
         if n_best is None:
             found = {name: part[:, 0] for name, part in found.items()}
         result = summarize(
@@ -185,26 +224,33 @@ class Search:
         state = _repeat("state", state, rows, beams)
         context = _repeat("context", context, rows, beams) if self._repeat_context else context
 
+        size = 0  # of the vocabulary, which only a step tells
+
         def advance(token_ids: Tensor, index: Tensor, state: Nested) -> tuple[Tensor, Nested]:
+            nonlocal size
             logits, new = self._step(token_ids, index, state, context)
             if len(logits.shape) != 2 or logits.shape[0] != rows * beams or logits.shape[1] <= max(ids):
                 raise ValueError(
                     f"`step` must return logits of shape ({rows * beams}, vocabulary), where the vocabulary "
                     f"holds the ids {ids}. Received shape {tuple(logits.shape)}."
                 )
-            every_id = ops.arange(logits.shape[1], dtype="int32")
+            size = logits.shape[1]
+            every_id = ops.arange(size, dtype="int32")
             banned = ops.logical_or(every_id < 1, ops.equal(every_id, self._start_id))
             logits = _probabilities.as_logits(ops.cast(logits, "float32"), None, self._from_logits, -np.inf)
             return ops.where(banned, -np.inf, ops.log_softmax(logits)), _like(state, new)
 
         loop, max_length = self._loop(), numbers["max_length"]
+        shape, penalty = (rows, beams, width), numbers["length_penalty"]
+        constrained, state = _constraints.constrain(advance, state, numbers, shape)
         if beams > 1:
-            shape, penalty = (rows, beams, width), numbers["length_penalty"]
-            return _loops.beam_search(loop, advance, state, shape, max_length, n_best, penalty, *ids)
-        choose: _loops.Choose = _loops.likeliest
-        if "draws" in numbers:
-            choose = _loops.sampler(numbers["draws"], numbers["temperature"], top_k, numbers.get("top_p"))
-        return _loops.follow(loop, advance, state, choose, (rows, width), max_length, *ids)
+            found = _loops.beam_search(loop, constrained, state, shape, max_length, n_best, penalty, *ids)
+        else:
+            choose: _loops.Choose = _loops.likeliest
+            if "draws" in numbers:
+                choose = _loops.sampler(numbers["draws"], numbers["temperature"], top_k, numbers.get("top_p"))
+            found = _loops.follow(loop, constrained, state, choose, (rows, width), max_length, *ids)
+        return found | {"vocabulary_size": ops.full((rows,), size, "int32")}
 
     def _loop(self) -> _loops.Loop:
         return ops.while_loop  # on PyTorch, a user's `step` may rely on being called for each token

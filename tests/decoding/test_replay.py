@@ -19,6 +19,13 @@ SEARCHES = {
     "beams": {"num_beams": 3, "n_best": 2},
     "sampled": {"top_k": 5, "top_p": 0.9, "seed": 0},
     "uncached": {"use_cache": False, "num_beams": 2},
+    "constrained": {
+        "num_beams": 2,
+        "prefix": [4, 4],
+        "suppress_tokens": [5],
+        "bad_words_ids": [[4, 6], [7]],
+        "no_repeat_ngram_size": 4,
+    },
 }
 each_search = pytest.mark.parametrize("options", SEARCHES.values(), ids=SEARCHES)
 

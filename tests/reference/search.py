@@ -10,7 +10,17 @@ def score(ids, log_probability, length_penalty):
     return log_probability / ((5 + len(ids)) / 6) ** length_penalty
 
 
-def beam_search(logits, max_length, num_beams=None, length_penalty=0.6):
+def allows(output, prefix=(), suppress_tokens=(), bad_words_ids=(), no_repeat_ngram_size=0):
+    """Whether the last token of the tuple `output` may follow the others."""
+    if len(output) <= len(prefix):
+        return output[-1] == prefix[len(output) - 1]
+    size = no_repeat_ngram_size
+    earlier = [output[first : first + size] for first in range(len(output) - size)] if size else []
+    banned = [*earlier, *map(tuple, bad_words_ids), *zip(suppress_tokens)]
+    return not any(output[-len(word) :] == word for word in banned)
+
+
+def beam_search(logits, max_length, num_beams=None, length_penalty=0.6, **constraints):
     """Every `(ids, log-probability)` that ends, best first. Without `num_beams`, it is exhaustive."""
     live, ended = [((), 0.0)], []
     for length in range(1, max_length + 1):
@@ -18,7 +28,7 @@ def beam_search(logits, max_length, num_beams=None, length_penalty=0.6):
             ((*ids, token), total + value)
             for ids, total in live
             for token, value in enumerate(log_softmax(logits(ids)))
-            if token >= END and value > -np.inf
+            if token >= END and value > -np.inf and allows((*ids, token), **constraints)
         ]
         kept = sorted(longer, key=lambda pair: -pair[1])[:num_beams]
         ended += [pair for pair in kept if pair[0][-1] == END or length == max_length]
@@ -26,7 +36,7 @@ def beam_search(logits, max_length, num_beams=None, length_penalty=0.6):
     return sorted(ended, key=lambda pair: -score(*pair, length_penalty))
 
 
-def mask_predict(logits, width, num_passes, may_end):
+def mask_predict(logits, width, num_passes, may_end, suppress_tokens=()):
     """`logits(ids)` scores every step. Returns the ids, without a learned length's end, and their total."""
     ids, scores = np.full(width, START), np.zeros(width)
 
@@ -38,7 +48,9 @@ def mask_predict(logits, width, num_passes, may_end):
         hidden = [*np.argsort(scores[: length()], kind="stable")[:count], *range(length(), width)]
         ids[hidden] = START
         first = END if may_end else END + 1
-        choices = log_softmax(logits(ids), axis=-1)[hidden, first:]
+        choices = log_softmax(logits(ids), axis=-1)
+        choices[:, list(suppress_tokens)] = -np.inf
+        choices = choices[hidden, first:]
         ids[hidden], scores[hidden] = first + choices.argmax(axis=-1), choices.max(axis=-1)
     return ids[: length()].tolist(), scores[: length()].sum()
 
