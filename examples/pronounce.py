@@ -1,7 +1,8 @@
 """Learns to turn spellings into pronunciations with a Transformer, and compares the ways to decode.
 
 python examples/pronounce.py cmudict.dict
-python examples/pronounce.py cmudict.dict --model learned-length
+python examples/pronounce.py cmudict.dict --model ctc --layers 4 1
+python examples/pronounce.py cmudict.dict --model learned-length --teacher autoregressive.keras
 python examples/pronounce.py pairs.tsv --epochs 40
 """
 
@@ -15,7 +16,7 @@ import word_pairs
 
 import keras_seqlab as ksl
 
-MODELS = ("autoregressive", "learned-length", "fixed-length")
+MODELS = ("autoregressive", "learned-length", "fixed-length", "ctc")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 word_pairs.add_options(parser)
@@ -27,7 +28,10 @@ parser.add_argument("--dropout", type=float, default=0.05, help="try 0.2 for man
 parser.add_argument("--batch-size", type=int, default=256)
 parser.add_argument("--save", type=Path, help="write the trained model to this *.keras file")
 parser.add_argument("--load", type=Path, help="do not train, but score a model saved from the same pairs")
+parser.add_argument("--teacher", type=Path, help="train on the outputs of a model saved from the same pairs")
 args = parser.parse_args()
+if args.teacher and args.load:
+    parser.error("--teacher is for training, which --load leaves out")
 if args.save and (args.save.suffix != ".keras" or not args.save.parent.is_dir()):
     parser.error(f"--save needs a *.keras file in a folder that exists, not {args.save}")
 keras.utils.set_random_seed(0)
@@ -39,8 +43,26 @@ max_length = max(map(len, targets)) + 1
 print(f"{len(sources)} pairs to train on and {len(scored)} words to score.", end=" ")
 print(f"{len(letters.ids)} source symbols and {len(sounds.ids)} target symbols.")
 
+
+def load(path: Path) -> keras.Model:
+    if not path.is_file():
+        parser.error(f"{path} is no file. Write it with --save.")
+    saved = keras.saving.load_model(path, compile=False)
+    if (saved.source_vocabulary_size, saved.target_vocabulary_size) != (letters.size, sounds.size):
+        parser.error(f"{path} was trained on other symbols than those of {args.pairs}")
+    return saved
+
+
+if args.teacher:  # distillation: the teacher gives each source one target, and more regular ones
+    began = time.process_time()
+    ids = load(args.teacher).generate(letters.encode(train), max_length=max_length, batch_size=256)
+    sources, targets = list(train), sounds.decode(ids[:, :-1])  # the last place is the end token's
+    print(
+        f"The teacher wrote {len(targets)} targets in {(time.process_time() - began) / 60:.1f} CPU-minutes."
+    )
+
 if args.load:
-    model = keras.saving.load_model(args.load, compile=False)
+    model = load(args.load)
 else:
     sizes = (letters.size, sounds.size, args.layers[0], 4, args.width, 3 * args.width)
     options = {"num_decoder_layers": args.layers[1], "normalize_first": True}
@@ -65,6 +87,8 @@ else:
 
 if isinstance(model, ksl.models.Transformer):
     decoders = {"greedy": {}, "4 beams": {"num_beams": 4}, "sampling": {"top_p": 0.9, "seed": 0}}
+elif model.length_mode == "ctc":
+    decoders = {"1 pass": {}}
 else:
     decoders = {"1 pass": {"num_passes": 1}, "4 passes": {"num_passes": 4}}
     if model.length_mode == "learned":

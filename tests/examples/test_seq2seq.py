@@ -83,5 +83,15 @@ def test_pronounce(word_errors, model, decoder):
 
 
 @pytest.mark.slow
+def test_a_student_learns_from_its_teachers_outputs(word_errors):
+    options = ("--layers", 1, 1, "--batch-size", 16)
+    word_errors("pronounce", *options, "--epochs", 16, "--save", "good.keras")
+    word_errors("pronounce", "--epochs", 1, "--save", "bad.keras")
+    student = ("pronounce", *options, "--epochs", 16, "--model", "ctc", "--teacher")
+    assert word_errors(*student, "good.keras")["1 pass"] < 20
+    assert word_errors(*student, "bad.keras")["1 pass"] > 80
+
+
+@pytest.mark.slow
 def test_pronounce_recurrent(word_errors):
     assert max(word_errors("pronounce_recurrent", "--epochs", 8, "--batch-size", 16).values()) < 20

@@ -21,6 +21,7 @@ KINDS = {
     "autoregressive": models.Transformer,
     "learned": functools.partial(models.NonAutoregressiveTransformer, max_target_length=5),
     "fixed": functools.partial(models.NonAutoregressiveTransformer, max_target_length=5, length_mode="fixed"),
+    "ctc": functools.partial(models.NonAutoregressiveTransformer, max_target_length=5, length_mode="ctc"),
 }
 slow = pytest.mark.slow
 
@@ -199,6 +200,7 @@ def test_a_used_model_is_pickled_and_resumes_on_another_backend(kind, tmp_path):
         ("autoregressive", "float16"),
         ("learned", "bfloat16"),
         ("fixed", "float16"),
+        ("ctc", "bfloat16"),
     ],
 )
 def test_mixed_precision_and_xla(kind, policy):

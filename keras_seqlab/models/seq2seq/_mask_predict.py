@@ -33,6 +33,7 @@ def mask_predict(
     predict: Callable[[Tensor], Tensor],
     slots: Tensor,
     num_passes: Tensor,
+    banned: Tensor,
     *,
     mask_id: int,
     end_id: int,
@@ -40,7 +41,8 @@ def mask_predict(
 ) -> tuple[Tensor, Tensor]:
     """Fills the `slots`, (batch, width), and returns the ids, then 0, and the sum of their log-probabilities.
 
-    `predict(ids)` gives every step's logits. With `may_end`, an output stops at its first end token.
+    `predict(ids)` gives every step's logits, and `banned` flags the ids that are never chosen. With
+    `may_end`, an output stops at its first end token.
     """
 
     def real_steps(ids: Tensor) -> Tensor:
@@ -53,7 +55,6 @@ def mask_predict(
         # What follows an end token is always hidden, as in training. It counts if this pass moves the end.
         hidden = ops.logical_or(hidden, ops.logical_not(real))
         logits = ops.cast(predict(ops.where(hidden, mask_id, ids)), "float32")
-        banned = np.isin(np.arange(logits.shape[-1]), (0, mask_id) if may_end else (0, mask_id, end_id))
         choices = ops.where(banned, -np.inf, ops.log_softmax(logits))
         ids = ops.where(hidden, ops.cast(ops.argmax(choices, axis=-1), "int32"), ids)
         best = _checks.nan_where(ops.isnan(logits[..., 0]), ops.max(choices, axis=-1))  # `max` may drop a NaN

@@ -1,6 +1,8 @@
 """A Transformer that writes all of its output at once."""
 
 import functools
+import operator
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +13,16 @@ from keras import ops
 from keras_seqlab import _checks, _limits, _masks
 from keras_seqlab._config import config_of, register
 from keras_seqlab._types import Config, Named, Nested, Tensor
+from keras_seqlab.decoding import _ids
 from keras_seqlab.decoding._runner import Runner
 from keras_seqlab.decoding.search import summarize
-from keras_seqlab.losses import TokenCrossentropy
+from keras_seqlab.layers.transformer._parts import at_once
+from keras_seqlab.losses import CTC, TokenCrossentropy
 from keras_seqlab.metrics import TokenAccuracy
+from keras_seqlab.models.seq2seq._best_path import best_path, collapse
 from keras_seqlab.models.seq2seq._mask_predict import first_steps, lowest, mask_predict
-from keras_seqlab.models.seq2seq.base import TARGET, EncoderDecoder, token_weights
+from keras_seqlab.models.seq2seq.base import EncoderDecoder
+from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, token_weights
 
 _LENGTH_LOSS_WEIGHT = 0.1
 _TOO_LONG = "Raise `max_target_length`, which counts the end token too."
@@ -35,10 +41,19 @@ class NonAutoregressiveTransformer(EncoderDecoder):
     Outside training all are hidden, so `evaluate` scores the first pass. The start token stands for a hidden
     one. The sizes, the other options, `make_dataset` and the defaults in `compile` are `Transformer`'s.
 
+    With `length_mode="ctc"`, the decoder sees no target. A dense layer splits each encoder output into
+    `steps_per_token` inputs of the decoder, which writes a token or a blank, id 0, for each (Libovický and
+    Helcl 2018). The output is what remains once repeats are merged and blanks dropped, and
+
+        loss = mean `ksl.losses.CTC` of the targets, with no label smoothing
+
     Args:
         length_mode: "learned" classifies the length from the encoder's mean output, and decodes that many
-            steps. "fixed" decodes `max_target_length` steps and cuts at the first end token.
+            steps. "fixed" decodes `max_target_length` steps and cuts at the first end token. "ctc" needs no
+            length, and makes the fewest errors where the target follows the source's order.
         max_target_length: The most tokens in a target, its end token included.
+        steps_per_token: For "ctc", the decoder's steps for each source token, by default 2. A target needs a
+            step for each token, and one more between equal neighbours.
         seed: Seeds the choice of hidden tokens.
 
     Call arguments:
@@ -48,7 +63,8 @@ class NonAutoregressiveTransformer(EncoderDecoder):
     Returns:
         A dictionary of logits. `tokens`, (batch, steps, target vocabulary), starts at the target's first
         token, and its mask is true at the hidden ones. A learned `length` is (batch, max_target_length), and
-        its class is the number of tokens before the end.
+        its class is the number of tokens before the end. For "ctc", `tokens` has `steps_per_token` steps for
+        each step of the source, and the source's mask.
 
     Example:
         >>> model = ksl.models.NonAutoregressiveTransformer(9, 7, 1, 2, 8, 16, max_target_length=4)
@@ -67,12 +83,13 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         *,
         length_mode: str = "learned",
         max_target_length: int = 128,
+        steps_per_token: int | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         sizes = (num_layers, num_heads, hidden_dim, intermediate_dim)
         super().__init__(source_vocabulary_size, target_vocabulary_size, *sizes, **kwargs)
-        self.length_mode = _checks.one_of("length_mode", length_mode, ("learned", "fixed"))
+        self.length_mode = _checks.one_of("length_mode", length_mode, ("learned", "fixed", "ctc"))
         self.max_target_length = _checks.count("max_target_length", max_target_length)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
@@ -81,11 +98,23 @@ class NonAutoregressiveTransformer(EncoderDecoder):
             units = 3 * self.max_target_length
             self.length_dense = keras.layers.Dense(units, dtype=self.dtype_policy, name="length_dense")
             self.length_dense.build((None, self.hidden_dim))
+        if length_mode == "ctc":
+            self._steps_per_token = _checks.count(
+                "steps_per_token", 2 if steps_per_token is None else steps_per_token
+            )
+            units = self._steps_per_token * self.hidden_dim
+            _limits.check_weights(self, units * self.hidden_dim)
+            self.split_dense = keras.layers.Dense(units, dtype=self.dtype_policy, name="split_dense")
+            self.split_dense.build((None, self.hidden_dim))
+        elif steps_per_token is not None:
+            raise ValueError(f"`steps_per_token` needs length_mode='ctc'. Received: {length_mode!r}")
         self._run = Runner(self._generate, self, pads_freely=True)
         self.build()
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Named:
         source, target = self._read(inputs)
+        if self.length_mode == "ctc":
+            return {"tokens": self._logits(*self._decode_source(source, training))}
         labels, _, too_long = self._layout(target)
         hidden = real = ops.not_equal(labels, 0)
         ids = ops.full(ops.shape(labels), self.start_token_id, "int32")
@@ -110,27 +139,42 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         num_passes: int = 4,
         num_lengths: int = 1,
         n_best: int | None = None,
+        suppress_tokens: Any = None,
         batch_size: int | None = None,
         return_details: bool = False,
+        **others: Any,
     ) -> Any:
         """Mask-predict. Pass `k` of `K` redoes the `max(1, ⌊N (1 - k/K)⌋)` least likely of `N` tokens.
+
+        With "ctc", one pass gives the likeliest alignment, whose log-probability counts as the output's.
 
         Args:
             sources: Ids, (batch, time), or a list of ids for each row.
             max_length: Outputs are cut or padded to this. By default, `max_target_length`.
-            num_passes: `K`. With 1, each token is chosen without sight of the others.
+            num_passes: `K`. With 1, each token is chosen without sight of the others. "ctc" always makes 1.
             num_lengths: Decode this many of the likeliest learned lengths. The best mean log-probability
                 wins, where the length's own counts as that of the end token.
             n_best: Return this many outputs a row, on a second axis. At most `num_lengths`.
+            suppress_tokens: Ids that are never written. The end token cannot be among them.
             batch_size: The rows that run together. By default, all.
             return_details: Return a `ksl.decoding.Generated`. Its scores are those means, before any cut.
+            **others: Refused. A prefix, bans on sequences, beams and sampling need a `Transformer`.
 
         Returns:
             Ids, (batch, max_length), through the end token, then 0. A row without an end token was cut.
         """
+        if others := {name: value for name, value in others.items() if value is not None}:
+            raise TypeError(
+                f"{type(self).__name__}.generate has no option `{next(iter(others))}`. It writes all tokens "
+                "at once, so it takes `num_passes`, `num_lengths` and `suppress_tokens`. A prefix, a ban on "
+                "sequences or repeats, beams and sampling need a model that writes in order: a `Transformer`."
+            )
         width = self.max_target_length
         max_length = width if max_length is None else _checks.count("max_length", max_length)
-        passes = {"num_passes": np.array(_checks.count("num_passes", num_passes), "int32")}
+        numbers = {
+            "num_passes": np.array(_checks.count("num_passes", num_passes), "int32"),
+            "banned": self._banned(suppress_tokens),
+        }
         most = width if self.length_mode == "learned" else 1
         if _checks.count("num_lengths", num_lengths) > most:
             raise ValueError(
@@ -146,7 +190,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
             len(sources), _checks.count("batch_size", len(sources) if batch_size is None else batch_size)
         )
         _limits.check_batch(batch_size=together, num_lengths=num_lengths, max_length=max(width, max_length))
-        found = self._run(sources, batch_size, lambda rows: passes, num_lengths)
+        found = self._run(sources, batch_size, lambda rows: numbers, num_lengths)
 
         ids, sums = found["token_ids"], found["log_probabilities"]
         lengths = (ids != 0).sum(axis=-1)
@@ -157,9 +201,31 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         result = summarize(ids[best], sums[best], self.end_token_id, lambda _: lengths[best])
         return result if return_details else result.token_ids
 
+    def _banned(self, suppress_tokens: Any) -> np.ndarray:
+        """Flags the ids that the decoder's steps may not hold."""
+        size, banned = self.target_vocabulary_size, np.zeros(self.target_vocabulary_size, bool)
+        if suppress_tokens is not None:
+            banned[_ids.flat("suppress_tokens", suppress_tokens, size)] = True
+            if (
+                banned[self.end_token_id]
+                or np.delete(banned, [0, self.start_token_id, self.end_token_id]).all()
+            ):
+                raise ValueError(
+                    f"`suppress_tokens` must spare the end token, {self.end_token_id}, and one ordinary "
+                    "token: this model does not choose its length token by token."
+                )
+        banned[[0, self.start_token_id]] = self.length_mode != "ctc", True
+        banned[self.end_token_id] = self.length_mode != "fixed"
+        return banned
+
     def _generate(self, source: Tensor, numbers: Named, num_lengths: int) -> Named:
         """Every candidate's ids, (batch, num_lengths, max_target_length), and summed log-probabilities."""
         rows, full, learned = source.shape[0], self.max_target_length, self.length_mode == "learned"
+        if self.length_mode == "ctc":
+            x, real = self._decode_source(source)
+            ids, sums = best_path(self._logits(x), real, numbers["banned"], full)
+            ids = self._ended(ids, ops.sum(ops.cast(ids > 0, "int32"), axis=1))
+            return {"token_ids": ids[:, None], "log_probabilities": sums[:, None]}
         memory = self._encode(source)
         caches = self._memory_caches(*memory)
 
@@ -168,6 +234,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
                 lambda ids: self._logits(self._decode(ids, slots if learned else None, caches)),
                 slots,
                 numbers["num_passes"],
+                numbers["banned"],
                 mask_id=self.start_token_id,
                 end_id=self.end_token_id,
                 may_end=not learned,
@@ -183,10 +250,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
             widths = [width for width in (-(-full // 8), -(-full // 3)) if width >= 8] + [full]
             choice = ops.sum(ops.cast(ops.max(lengths) > ops.array(widths, "int32"), "int32"))
             ids, sums = ops.switch(choice, [functools.partial(fill, slots[:, :width]) for width in widths])
-            ids = ops.where(
-                ops.equal(ops.arange(full, dtype="int32"), lengths[:, None]), self.end_token_id, ids
-            )
-            sums = sums + chances
+            ids, sums = self._ended(ids, lengths), sums + chances
         else:
             ids, sums = fill(ops.ones((rows, full), "bool"))
         return {
@@ -194,10 +258,30 @@ class NonAutoregressiveTransformer(EncoderDecoder):
             "log_probabilities": ops.reshape(sums, (rows, num_lengths)),
         }
 
+    def _ended(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        steps = ops.arange(self.max_target_length, dtype="int32")
+        return ops.where(ops.equal(steps, lengths[:, None]), self.end_token_id, ids)
+
+    def _decode_source(self, source: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
+        """For CTC: the decoder's outputs, `steps_per_token` for each step of the source, and their mask."""
+        memory, mask = self._encode(source, training)
+        real = self._split_mask(mask)
+        shape = ops.shape(real)
+        split = ops.reshape(at_once(self.split_dense, memory), (*shape, self.hidden_dim))
+        x = split + self._embed(TARGET, ops.full(shape, self.start_token_id, "int32"), real, training)
+        return self._run_decoder(x, real, self._memory_caches(memory, mask), training), real
+
+    def _split_mask(self, mask: Tensor) -> Tensor:
+        rows, time = ops.shape(mask)
+        steps = ops.stack([mask] * self._steps_per_token, axis=-1)
+        return ops.reshape(steps, (rows, time * self._steps_per_token))
+
     def _decode(
         self, ids: Tensor, mask: Tensor | None, memories: list[Named], training: bool = False
     ) -> Tensor:
-        x = self._embed(TARGET, ids, mask, training)
+        return self._run_decoder(self._embed(TARGET, ids, mask, training), mask, memories, training)
+
+    def _run_decoder(self, x: Tensor, mask: Tensor | None, memories: list[Named], training: bool) -> Tensor:
         for block, memory in zip(self.decoder_blocks, memories, strict=True):
             x = block(x, mask=mask, memory_cache=memory, use_causal_mask=False, training=training)
         return x
@@ -217,12 +301,12 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         real = ops.all(ops.not_equal(target[..., None], marks), axis=-1)
         lengths = ops.sum(ops.cast(real, "int32"), axis=1)
         lengths, too_long = _checks.indices(lengths, self.max_target_length, "target length", _TOO_LONG)
-        width = ops.shape(target)[1] if self.length_mode == "learned" else self.max_target_length
+        width = self.max_target_length if self.length_mode == "fixed" else ops.shape(target)[1]
         steps = ops.arange(width, dtype="int32")
         moves = ops.equal(_masks.positions(target, real)[:, None, :], steps[:, None])
         labels = ops.sum(ops.where(moves, _masks.zero_padding(target, real)[:, None, :], 0), axis=-1)
         if self.length_mode == "fixed":
-            labels = ops.where(ops.equal(steps, lengths[:, None]), self.end_token_id, labels)
+            labels = self._ended(labels, lengths)
         return ops.cast(labels, "int32"), lengths, too_long
 
     def _draw_hidden(self, real: Tensor) -> Tensor:
@@ -240,6 +324,19 @@ class NonAutoregressiveTransformer(EncoderDecoder):
                     + _TOO_LONG
                 )
         return labels
+
+    def _check_pairs(self, sources: list[np.ndarray], labels: list[list[int]]) -> None:
+        if self.length_mode != "ctc":
+            return
+        needed = np.array([len(row) - 1 + sum(map(operator.eq, row, row[1:])) for row in labels])
+        short = np.flatnonzero(needed > self._steps_per_token * np.array([len(row) for row in sources]))
+        if short.size:
+            warnings.warn(
+                f"{short.size} of the {len(labels)} targets, the first being `targets[{short[0]}]`, need "
+                f"more than {self._steps_per_token} steps for each token of their source. The model cannot "
+                "write them, and their loss is 0. If they matter, raise `steps_per_token`.",
+                stacklevel=3,
+            )
 
     def _targets(self, y: Tensor, y_pred: Named, sample_weight: Tensor | None) -> tuple[Named, Named]:
         """Each output's labels and weights."""
@@ -265,18 +362,35 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         training: bool = True,
     ) -> Tensor:
         labels, weights = self._targets(y, y_pred, sample_weight)
+        if self.length_mode == "ctc":
+            weights = {"tokens": sample_weight}  # CTC scores whole sequences
         return super().compute_loss(x, labels, y_pred, weights, training)
 
     def compute_metrics(self, x: Nested, y: Tensor, y_pred: Named, sample_weight: Nested = None) -> Named:
         labels, weights = self._targets(y, y_pred, sample_weight)
+        if self.length_mode == "ctc":  # metrics compare token with token, so they get those that are written
+            logits, width = y_pred["tokens"], ops.shape(labels["tokens"])[1]
+            real = self._split_mask(ops.not_equal(x[SOURCE], 0))
+            written = collapse(logits, ops.cast(ops.argmax(logits, axis=-1), "int32"), real, width)
+            y_pred = {"tokens": _masks.attach(written, ops.not_equal(labels["tokens"], 0))}
         return super().compute_metrics(x, labels, y_pred, weights)
+
+    def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`. The optimizer, loss and metrics that you leave out suit this model."""
+        super().compile(optimizer, loss, *args, **kwargs)
+        if self.length_mode == "ctc" and "crossentropy" in repr(self.loss).lower():
+            raise ValueError(
+                "With length_mode='ctc' the decoder's steps are not aligned with the target, so a "
+                "cross-entropy does not apply. Leave `loss` out, which gives `ksl.losses.CTC`."
+            )
 
     def _compile_defaults(self) -> Config:
         defaults = super()._compile_defaults()
-        if self.length_mode == "fixed":
+        if self.length_mode != "learned":
+            loss = CTC(from_logits=True) if self.length_mode == "ctc" else defaults["loss"]
             # Keras puts the output's name before a metric's only if there are several.
             metrics = {"tokens": [TokenAccuracy("tokens_accuracy")]}
-            return defaults | {"loss": {"tokens": defaults["loss"]}, "weighted_metrics": metrics}
+            return defaults | {"loss": {"tokens": loss}, "weighted_metrics": metrics}
         return defaults | {
             "loss": {"tokens": defaults["loss"], "length": TokenCrossentropy(from_logits=True)},
             "loss_weights": {"tokens": 1.0, "length": _LENGTH_LOSS_WEIGHT},
@@ -287,4 +401,5 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         }
 
     def get_config(self) -> Config:
-        return super().get_config() | config_of(self, "length_mode", "max_target_length", "seed")
+        config = super().get_config() | config_of(self, "length_mode", "max_target_length", "seed")
+        return config | {"steps_per_token": self._steps_per_token} if self.length_mode == "ctc" else config
