@@ -16,7 +16,8 @@ from keras_seqlab import _limits
 from keras_seqlab._files import PathLike
 from keras_seqlab._hub import Source
 from keras_seqlab.data import _checks
-from keras_seqlab.data.tokenizers import _template, _tokenizer_files, _wordpiece
+from keras_seqlab.data.text.corpus import CorpusLike, as_corpus
+from keras_seqlab.data.tokenizers import _byte_level, _template, _tokenizer_files, _wordpiece
 from keras_seqlab.data.tokenizers._cutting import Cutter, naming_unknowns
 from keras_seqlab.data.tokenizers._template import Batch, Segment
 
@@ -48,7 +49,9 @@ class Pieces:
 
 
 class Tokenizer:
-    """Turns text into a model's inputs, by WordPiece, byte-level BPE or Unigram. Use `from_pretrained`.
+    """Turns text into a model's inputs, by WordPiece, byte-level BPE or Unigram.
+
+    Get one from `from_pretrained` or `train`.
 
     Attributes:
         vocabulary_size: The rows that an embedding needs, added tokens included.
@@ -69,8 +72,47 @@ class Tokenizer:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
             "Open a tokenizer with `Tokenizer.from_pretrained(name_or_folder)`, or make one with "
-            "`WordPieceTokenizer(vocabulary)` or `WordPieceTokenizer.train(corpus)`."
+            "`Tokenizer.train(corpus)`, `WordPieceTokenizer.train(corpus)` or "
+            "`WordPieceTokenizer(vocabulary)`."
         )
+
+    @classmethod
+    def train(
+        cls,
+        corpus: CorpusLike,
+        *,
+        vocabulary_size: int,
+        lowercase: bool = False,
+        cache: PathLike | None = None,
+        verbose: bool = True,
+    ) -> Self:
+        """Learns byte-level BPE in one streaming pass. The same corpus always gives the same tokens.
+
+        No character is unknown to it, and `decode` gives back exactly the text that `tokenize` was given.
+        Ids 0 to 3 are `[PAD]`, `[CLS]`, `[SEP]` and `[MASK]`, so it serves BERT as well as the
+        sequence-to-sequence models, whose outputs start with `[CLS]` and end with `[SEP]`.
+
+        Args:
+            corpus: A file, a folder, a list of files, or a `Corpus`. For a list of sentences, pass
+                `Corpus.from_texts(sentences)`.
+            vocabulary_size: The number of tokens, with the 4 special ones and the 256 bytes. A small corpus
+                may yield fewer, so size the model by `tokenizer.vocabulary_size`.
+            lowercase: Whether to lowercase text, which then decodes in lower case.
+            cache: A folder that keeps the vocabulary for later runs, as for `PretrainingDataset`.
+            verbose: Whether to show progress.
+
+        Example:
+            >>> corpus = ksl.data.Corpus.from_texts(["A dog runs.", "Ein Hund läuft."])
+            >>> tokenizer = ksl.data.Tokenizer.train(corpus, vocabulary_size=300, verbose=False)
+            >>> (pieces,) = tokenizer.tokenize(["Ein  Hund 🐕 [SEP]"])
+            >>> tokenizer.decode(pieces.token_ids)
+            'Ein  Hund 🐕 [SEP]'
+        """
+        size = _checks.count("vocabulary_size", vocabulary_size, minimum=_byte_level.SMALLEST)
+        tokenizer = cls.__new__(cls)
+        pipeline = _byte_level.train(as_corpus(corpus), size, bool(lowercase), cache, verbose)
+        tokenizer._adopt(pipeline, _byte_level.SPECIAL_TOKENS)
+        return tokenizer
 
     @classmethod
     def from_pretrained(
