@@ -12,7 +12,7 @@ from keras_seqlab._types import Config, Named, Nested, Tensor
 from keras_seqlab.layers import PositionalEncoding, TransformerDecoder, TransformerEncoder
 from keras_seqlab.layers.transformer._dropout import Dropout
 from keras_seqlab.layers.transformer._parts import at_once, look_up, norm
-from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq, token_weights  # noqa: F401
+from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq
 from keras_seqlab.optimizers import TransformerSchedule
 
 

@@ -1,7 +1,7 @@
 """What every sequence-to-sequence model has, whatever its layers: ids, batches, text and metrics."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -10,10 +10,11 @@ from keras import ops
 from keras_seqlab import _checks, _masks
 from keras_seqlab._config import config_of
 from keras_seqlab._types import Config, Named, Nested, Tensor
-from keras_seqlab.data import BucketedDataset
+from keras_seqlab.data import BucketedDataset, Tokenizer
 from keras_seqlab.decoding import _ids
 from keras_seqlab.losses import TokenCrossentropy
 from keras_seqlab.models.base import Model
+from keras_seqlab.models.seq2seq import _text
 
 SOURCE, TARGET = "encoder_token_ids", "decoder_token_ids"
 
@@ -31,7 +32,9 @@ class Seq2Seq(Model):
         label_smoothing: float,
         **kwargs: Any,
     ) -> None:
+        fingerprint = kwargs.pop("tokenizer_fingerprint", None)
         super().__init__(**kwargs)
+        self._tokenizer_fingerprint = fingerprint
         self.source_vocabulary_size = _checks.count("source_vocabulary_size", source_vocabulary_size)
         self.target_vocabulary_size = _checks.count("target_vocabulary_size", target_vocabulary_size)
         self.start_token_id, self.end_token_id = _ids.special(
@@ -39,12 +42,43 @@ class Seq2Seq(Model):
         )
         self.label_smoothing = _checks.rate("label_smoothing", label_smoothing)
 
-    def make_dataset(self, sources: Iterable[Any], targets: Iterable[Any], **options: Any) -> BucketedDataset:
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Tokenizer, **options: Any) -> Self:
+        """A new model with the tokenizer's vocabulary on both sides, and with its start and end tokens.
+
+        The model remembers which vocabulary that was, also when saved, and its text methods refuse another.
+
+        Args:
+            tokenizer: One that pads with id 0, as those from `Tokenizer.train` do.
+            **options: The constructor's other arguments. `tie_embeddings` is "all" unless you give it.
+
+        Example:
+            >>> corpus = ksl.data.Corpus.from_texts(["A dog runs.", "Ein Hund läuft."])
+            >>> tokenizer = ksl.data.Tokenizer.train(corpus, vocabulary_size=270, verbose=False)
+            >>> sizes = {"num_layers": 1, "num_heads": 2, "hidden_dim": 8, "intermediate_dim": 16}
+            >>> ksl.models.Transformer.from_tokenizer(tokenizer, **sizes).target_vocabulary_size
+            270
+        """
+        start, end = _text.end_ids(tokenizer)
+        defaults: Config = {"start_token_id": start, "end_token_id": end, "tie_embeddings": "all"}
+        model = cls(tokenizer.vocabulary_size, tokenizer.vocabulary_size, **defaults | options)
+        model._tokenizer_fingerprint = _text.fingerprint(tokenizer)
+        _text.check_tokenizer(model, tokenizer)  # the options may name other ids
+        return model
+
+    def make_dataset(
+        self,
+        sources: Iterable[Any],
+        targets: Iterable[Any],
+        tokenizer: Tokenizer | None = None,
+        **options: Any,
+    ) -> BucketedDataset:
         """Batches for `fit` and `evaluate`, with the start and end tokens where this model wants them.
 
         Args:
-            sources, targets: A list of ids for each example, or padded arrays. A target needs no start or
-                end token.
+            sources, targets: A string for each example, if there is a `tokenizer`. Otherwise a list of ids
+                for each, or padded arrays. A target needs no start or end token.
+            tokenizer: The model's tokenizer. A special token that is typed in a string stays text.
             **options: As for `ksl.data.BucketedDataset`: `batch_size`, `lengths`, `sample_weight` and so on.
 
         Example:
@@ -53,6 +87,12 @@ class Seq2Seq(Model):
             >>> x["decoder_token_ids"].tolist(), y.tolist()
             ([[1, 6, 5]], [[6, 5, 2]])
         """
+        if tokenizer is not None:
+            _text.check_tokenizer(self, tokenizer)
+            sources, targets = _text.in_order("sources", sources), _text.in_order("targets", targets)
+            _check_counts(sources, targets)
+            sources, targets = _text.encode(tokenizer, sources), _text.encode(tokenizer, targets)
+        _refuse_text("sources", sources, "Pass `tokenizer=` too.")
         sources = [row[row != 0] for row in _ids.rows("sources", sources, self.source_vocabulary_size)]
         labels = []
         for index, row in enumerate(_ids.rows("targets", targets, self.target_vocabulary_size)):
@@ -64,8 +104,7 @@ class Seq2Seq(Model):
                     f"{self.end_token_id}, among its other ids: {row.tolist()}. Keep those two ids free."
                 )
             labels.append([*ids, self.end_token_id])
-        if len(sources) != len(labels):
-            raise ValueError(f"Each source needs one target. Received {len(sources)} and {len(labels)}.")
+        _check_counts(sources, labels)
         if options.get("sample_weight") is not None:
             options["sample_weight"] = list(options["sample_weight"])  # it is read twice
         for index, (ids, given) in enumerate(zip(labels, options.get("sample_weight") or [], strict=False)):
@@ -74,7 +113,62 @@ class Seq2Seq(Model):
                     f"`sample_weight[{index}]` needs one number, or {len(ids)}: one for each token of the "
                     f"target and one for the end token. Received {len(given)}."
                 )
+        self._check_pairs(sources, labels)
         return BucketedDataset({SOURCE: sources, TARGET: self._decoder_rows(labels)}, labels, **options)
+
+    def translate(
+        self,
+        texts: str | Iterable[str],
+        tokenizer: Tokenizer,
+        *,
+        prefix: str | Iterable[str] | None = None,
+        max_length: int | None = None,
+        batch_size: int | None = None,
+        verbose: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """The output for each text, as a string, in the order given. A blank text gives an empty string.
+
+        Texts of like length run together, and a text's translation does not depend on the others.
+
+        Args:
+            texts: The sources. A lone string gives a lone result.
+            tokenizer: The model's tokenizer.
+            prefix: The words that every output must begin with, or a list with such a string for each text.
+                Spaces at its end are left to the model.
+            max_length: The most tokens in an output, the end token included. By default, at least 64 and at
+                least three times its source's. A warning names the texts whose translations were cut.
+            batch_size: The texts that run together. By default 64, and fewer of long ones.
+            verbose: Whether to show progress. By default, for more than 64 texts.
+            **options: Those of `generate`, such as `num_beams` and `no_repeat_ngram_size`. With `n_best`,
+                each result is a list of strings, best first.
+
+        Example:
+            ```python
+            model.translate(["A dog runs.", "Two men sit."], tokenizer, num_beams=4)
+            ```
+        """
+        _text.check_tokenizer(self, tokenizer)
+        listed = _text.in_order("texts", [texts] if isinstance(texts, str) else texts)
+        is_shared = prefix is None or isinstance(prefix, str)
+        prefixes = _text.in_order("prefix", [prefix or ""] * len(listed) if is_shared else prefix)
+        if len(prefixes) != len(listed):
+            raise ValueError(
+                f"`prefix` has {len(prefixes)} strings for {len(listed)} texts. Give one string, or one for "
+                'each text, with "" for none.'
+            )
+        max_length = None if max_length is None else _checks.count("max_length", max_length)
+        batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
+        verbose = len(listed) > 64 if verbose is None else verbose
+        found = _text.translate(self, listed, tokenizer, prefixes, max_length, batch_size, verbose, options)
+        return found[0] if isinstance(texts, str) else found
+
+    def _room_for(self, source_length: int, prefix_length: int) -> int:
+        """The default limit on the length of a translation: a power of 2, so that few shapes are compiled."""
+        return 1 << (max(3 * source_length, 64) + prefix_length - 1).bit_length()
+
+    def _check_pairs(self, sources: list[np.ndarray], labels: list[list[int]]) -> None:
+        """Refuses, or warns of, pairs that this model cannot learn. The labels have their end tokens."""
 
     def _decoder_rows(self, labels: list[list[int]]) -> list[list[int]]:
         """What the decoder is given in training, for these targets with their end tokens."""
@@ -98,6 +192,7 @@ class Seq2Seq(Model):
 
     def _sources(self, sources: Any) -> np.ndarray | list[np.ndarray]:
         """The checked argument of `generate`: an array as an array, and anything else as a list of rows."""
+        _refuse_text("sources", sources, "Call `translate(texts, tokenizer)`.")
         rows = _ids.rows("sources", sources, self.source_vocabulary_size)
         return np.stack(rows) if getattr(sources, "ndim", 0) == 2 and rows[0].size else rows
 
@@ -116,7 +211,22 @@ class Seq2Seq(Model):
 
     def get_config(self) -> Config:
         tokens = ("source_vocabulary_size", "target_vocabulary_size", "start_token_id", "end_token_id")
-        return super().get_config() | config_of(self, *tokens, "label_smoothing")
+        config = super().get_config() | config_of(self, *tokens, "label_smoothing")
+        if self._tokenizer_fingerprint is not None:
+            config["tokenizer_fingerprint"] = self._tokenizer_fingerprint
+        return config
+
+
+def _check_counts(sources: list, targets: list) -> None:
+    if len(sources) != len(targets):
+        raise ValueError(f"Each source needs one target. Received {len(sources)} and {len(targets)}.")
+
+
+def _refuse_text(name: str, given: Any, remedy: str) -> None:
+    if isinstance(given, str | list | tuple) and len(given) and isinstance(given[0], str):
+        raise ValueError(
+            f"`{name}` must be (batch, time) ids, or a list of ids for each row, not text. {remedy}"
+        )
 
 
 def token_weights(counted: Tensor, sample_weight: Tensor | None) -> Tensor:
