@@ -152,6 +152,11 @@ def producer(tensor: Any) -> Any:
     return None if history is None else history.operation
 
 
+def is_implicit_mask(mask: Any, tensor: Any) -> bool:
+    """Whether a symbolic mask is the tensor's own. Keras 3.15 records that one as an argument of the call."""
+    return mask is not None and mask is getattr(tensor, "_keras_mask", None)
+
+
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """What `compile` was given, as objects. `get_compile_config` would serialize them."""
     return dict(model._compile_config.config) if model.compiled else {}
@@ -296,6 +301,12 @@ def replaced(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
             del attributes[name]
         else:
             attributes[name] = before
+
+
+def build_from_first_shape(layer: keras.Layer) -> None:
+    """Makes a call give `build` the first tensor's shape alone, whatever else it may be given by hand."""
+    signature = inspect.signature(layer.build)
+    vars(layer)["build"].__signature__ = signature.replace(parameters=[*signature.parameters.values()][:1])
 
 
 def replace_next_step(model: keras.Model, step: Callable[..., Any]) -> None:

@@ -1,6 +1,6 @@
 """JAX. What differs from `_default`, which says what each function does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,15 @@ from keras_seqlab._types import Backward, Forward, Function, Named, Nested, Scan
 
 def compiled(function: Function, jit_compile: bool = False) -> Function:
     return jax.jit(function)
+
+
+def compiled_reader(function: Callable, variables: Sequence[keras.Variable]) -> Callable:
+    @jax.jit
+    def pure(values: list[Tensor], *arguments: Nested) -> Nested:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(*arguments)
+
+    return lambda *arguments: pure([variable.value for variable in variables], *arguments)
 
 
 def predictor(model: keras.Model) -> Callable[[Nested], Nested]:

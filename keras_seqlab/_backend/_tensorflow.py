@@ -33,6 +33,10 @@ def compiled(function: Function, jit_compile: bool = False) -> Function:
     return tf.function(function, jit_compile=jit_compile, autograph=False)
 
 
+def compiled_reader(function: Callable, variables: Sequence[keras.Variable]) -> Callable:
+    return compiled(function)
+
+
 def updater(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> Callable[[list[Tensor]], None]:
     def update(gradient: list[Tensor]) -> None:
         optimizer.apply(gradient, weights)
@@ -60,13 +64,13 @@ def vmap(function: Callable, arguments: Nested) -> Nested:
 
 
 def scan(step: ScanStep, carry: Nested, sequences: Nested, reverse: bool = False) -> tuple[Nested, Nested]:
-    if tf.executing_eagerly():
+    first = tf.nest.flatten(sequences)[0]
+    if tf.executing_eagerly() or first.shape[0] == 1:  # an exported step then holds no loop
         return python_scan(step, carry, sequences, reverse, tf.unstack, tf.stack)
     if reverse and running_export():  # `tf2onnx` stacks outputs as they come, whatever index they are given
         carry, outputs = scan(step, carry, _reversed(sequences))
         return carry, _reversed(outputs)
 
-    first = tf.nest.flatten(sequences)[0]
     steps = first.shape[0] or tf.shape(first)[0]
 
     def array_of(element: Tensor) -> tf.TensorArray:

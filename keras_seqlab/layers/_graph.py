@@ -1,14 +1,14 @@
 """A Sequential or Functional model as a flat list of calls, with the models inside it opened up."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_seqlab import _masks
-from keras_seqlab._internals import calls_in, graph_of
+from keras_seqlab._internals import calls_in, graph_of, is_implicit_mask
 from keras_seqlab._types import Nested, Shape, Tensor
 from keras_seqlab.layers import WeightNoise
 
@@ -29,7 +29,7 @@ class Slot:
 class Call:
     """`outputs = operation(*args, **kwargs)`, with slots where the tensors go."""
 
-    operation: Callable[..., Nested]
+    operation: Any  # a layer, an operation of `keras.ops` or an `Entrance`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: list[Slot]
@@ -100,6 +100,8 @@ class Graph:
             return slots[id(value)] if isinstance(value, keras.KerasTensor) else value
 
         for operation, args, kwargs, results in calls_in(function):
+            if args and is_implicit_mask(kwargs.get("mask"), args[0]):
+                kwargs = {name: value for name, value in kwargs.items() if name != "mask"}
             args, kwargs = tree.map_structure(placed, (args, kwargs))
             outputs = self._add(Call(operation, args, dict(kwargs), list(map(_slot, results))))
             slots.update(zip(map(id, results), outputs, strict=True))

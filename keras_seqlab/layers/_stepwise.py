@@ -12,16 +12,16 @@ import keras
 import numpy as np
 from keras import layers, ops, tree
 
+from keras_seqlab._internals import stand_in_for
 from keras_seqlab._types import Nested, Shape, Tensor
 from keras_seqlab.layers import BRNN, Recurrent, Standardize
-from keras_seqlab.layers._graph import Call, Entrance, slots_in
-from keras_seqlab.layers.recurrent.cell import Cell
+from keras_seqlab.layers._graph import Call, Entrance, Slot, slots_in
 
 _ELEMENTWISE_LAYERS = (
     *(layers.Identity, layers.ActivityRegularization, layers.Embedding, layers.ReLU, layers.LeakyReLU),
     *(layers.ELU, layers.Dropout, layers.SpatialDropout1D, layers.AlphaDropout, layers.GaussianDropout),
     *(layers.GaussianNoise, layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum),
-    *(layers.Minimum, layers.Rescaling),
+    layers.Minimum,
 )
 _LAST_AXIS_LAYERS = (layers.Dense, layers.Activation, layers.Masking, Standardize)
 _AXIS_LAYERS = (
@@ -71,12 +71,16 @@ def fault_of_call(call: Call, leading: int) -> str | None:
         or any(len(constant.shape) > rank - leading for constant in constants)
     ):
         return f"{described(operation)} works along the time or batch axis of {operands[0].shape}"
-    activation = getattr(operation, "activation", None)
+    return fault_of_activation(call, leading)
+
+
+def fault_of_activation(call: Call, leading: int) -> str | None:
+    activation = getattr(call.operation, "activation", None)
     if activation is not None and activation.__module__ != keras.activations.relu.__module__:
         shape = (*call.outputs[0].shape[leading:],)
         trial = random_values((ROWS, STEPS)[:leading] + shape, call.outputs[0].dtype)
         if not treats_alone(activation, trial, leading):
-            return f"the activation of {described(operation)} works along the time or batch axis"
+            return f"the activation of {described(call.operation)} works along the time or batch axis"
     return None
 
 
@@ -99,6 +103,10 @@ def _axes_mixed_by(call: Call) -> list[int] | None:
     name = type(operation).__name__ if is_stock else None
     if is_one_of(operation, (layers.Normalization,)) and not operation.axis:
         return []
+    if is_one_of(operation, (layers.Rescaling,)):
+        return list(range(-max(np.ndim(operation.scale), np.ndim(operation.offset)), 0))
+    if is_one_of(operation, (layers.PReLU,)):
+        return [axis for axis in range(1, call.outputs[0].rank) if axis not in (operation.shared_axes or ())]
     if name in _AXIS_OPERATIONS or is_one_of(operation, _AXIS_LAYERS):
         return [0] if operation.axis is None else tree.flatten(operation.axis)
     if name == "GetItem":
@@ -135,7 +143,8 @@ def _is_constant(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | keras.Variable) or ops.is_tensor(leaf)
 
 
-def fault_of_cell(layer: Recurrent) -> str | None:
+def fault_of_cell(layer: Recurrent, context: Nested = None) -> str | None:
+    """Why the layer may be more than a loop over its step. `context` holds the slots of a call's own."""
     if not is_one_of(layer, (Recurrent,)):
         return f"{described(layer)} overrides `call`, which may do more than `project` and `step`"
     if all(method.__module__.startswith("keras_seqlab.") for method in (layer.project, layer.step)):
@@ -143,10 +152,14 @@ def fault_of_cell(layer: Recurrent) -> str | None:
     # At its real weights, which may be zeros, a cell could hide what it reads.
     weights = [(weight, random_values(weight.shape, weight.dtype)) for weight in layer.trainable_weights]
     with keras.StatelessScope(weights):
-        cell = Cell(layer.step_weights())
         inputs = random_values((STEPS, ROWS, layer._input_dim), layer.compute_dtype)
-        if not treats_alone(lambda inputs: layer.project(inputs, cell), inputs, 2):
+        given = None if context is None else tree.map_structure(sample_for, context)
+        stateless = stand_in_for(layer, _memory=None)
+        cell = stateless._prepare(ops.swapaxes(inputs, 0, 1), None, None, False, given).cell
+        if not treats_alone(lambda inputs: layer.project(inputs, cell), inputs, 2, rows_too=given is None):
             return f"`project` of {described(layer)} reads other steps or rows than its own"
+        if given is not None:  # it has all the rows, so one cannot be tried alone
+            return None
         projected = tree.map_structure(lambda steps: steps[0], layer.project(inputs, cell))
         state = tuple(
             random_values((ROWS, *spec.shape), spec.dtype or layer.compute_dtype)
@@ -155,6 +168,10 @@ def fault_of_cell(layer: Recurrent) -> str | None:
         if not treats_alone(lambda pair: layer.step(pair[0], pair[1], cell), (projected, state), 1):
             return f"`step` of {described(layer)} reads other rows than its own"
     return None
+
+
+def sample_for(slot: Slot) -> Tensor:
+    return random_values((ROWS, *(size or STEPS for size in slot.shape[1:])), slot.dtype)
 
 
 def random_values(shape: Shape, dtype: str) -> Tensor:

@@ -12,7 +12,7 @@ from keras_seqlab._types import Config, Shape, Tensor
 from keras_seqlab.layers import _remat, _settings
 from keras_seqlab.layers.recurrent.state import warn_of_cut_windows
 
-_CONVOLUTIONS = (
+CONVOLUTIONS = (
     *(layers.Conv1D, layers.Conv2D, layers.SeparableConv1D, layers.SeparableConv2D),
     *(layers.DepthwiseConv1D, layers.DepthwiseConv2D),
 )
@@ -22,7 +22,7 @@ _GLOBAL_AVERAGES = (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D
 _MAXIMA = (layers.MaxPooling1D, layers.MaxPooling2D, *_GLOBAL_MAXIMA)
 _AVERAGES = (layers.AveragePooling1D, layers.AveragePooling2D, *_GLOBAL_AVERAGES)
 _GLOBAL = (*_GLOBAL_MAXIMA, *_GLOBAL_AVERAGES)
-_SUPPORTED = (*_CONVOLUTIONS, *_TRANSPOSED, *_MAXIMA, *_AVERAGES, layers.Reshape)
+_SUPPORTED = (*CONVOLUTIONS, *_TRANSPOSED, *_MAXIMA, *_AVERAGES, layers.Reshape)
 
 
 @register
@@ -71,7 +71,7 @@ class Masked(keras.Layer):
         if mask is None:
             return self.layer(inputs)
         _export.check(self)
-        mask = _masks.resolve(inputs, _of_steps(mask))
+        mask = _masks.resolve(inputs, of_steps(mask))
         if isinstance(self.layer, layers.Reshape):
             outputs = self.layer(_masks.zero_padding(inputs, mask))
         else:
@@ -134,15 +134,12 @@ class Masked(keras.Layer):
 
     @property
     def _span(self) -> int:
-        """The steps from a window's first through its last."""
-        if isinstance(self.layer, (*_MAXIMA, *_AVERAGES)):
-            return self.layer.pool_size[0]
-        return (self.layer.kernel_size[0] - 1) * self.layer.dilation_rate[0] + 1
+        return span_of(self.layer)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> Tensor | None:
         if previous_mask is None or isinstance(self.layer, _GLOBAL):
             return None
-        mask = _of_steps(previous_mask)
+        mask = of_steps(previous_mask)
         # From a length that suits every window, since the true one may be unknown.
         _, time, *others = self.compute_output_shape((None, self._long_enough, *inputs.shape[2:]))
         if not self._keeps_the_length:
@@ -190,7 +187,14 @@ class Masked(keras.Layer):
         return _settings.wrapper_from(cls, config, "layer")
 
 
-def _of_steps(mask: Tensor) -> Tensor:
+def span_of(layer: keras.Layer) -> int:
+    """The steps from the first of a convolution's or a pooling's window through its last."""
+    if isinstance(layer, (*_MAXIMA, *_AVERAGES)):
+        return layer.pool_size[0]
+    return (layer.kernel_size[0] - 1) * layer.dilation_rate[0] + 1
+
+
+def of_steps(mask: Tensor) -> Tensor:
     mask = ops.cast(mask, "bool")
     return ops.any(mask, axis=tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
 

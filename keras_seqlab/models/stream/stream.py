@@ -1,0 +1,225 @@
+"""A trained model, run on a sequence as that arrives."""
+
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_seqlab import _backend, _host, _internals
+from keras_seqlab._types import Named, Nested, Tensor
+from keras_seqlab.layers._graph import Slot
+from keras_seqlab.models.stream.plan import Output, Plan
+
+_PLANNING = threading.Lock()
+
+
+class Stream:
+    """Runs a one-way model on a sequence that comes in chunks of any size:
+
+        concatenate([stream(x[:, :a]), stream(x[:, a:b]), stream(x[:, b:]), stream.finish()], 1) = model(x)
+
+    It carries recurrent states, the history of convolutions and poolings, and the steps that `Subsample` has
+    left over. An output without a time axis, such as a classifier's, is that of the sequence so far. A layer
+    that looks ahead is refused by name.
+
+    Streams are independent of one another and leave the model as it is, so a server can hold one for each
+    client, on any threads. Those of one model share their compiled code, and use its current weights.
+
+    Args:
+        model: A Sequential or Functional model. Its batch size and length need not be free.
+        per_step: Layers of your own, such as a `Lambda`, of which you promise that they treat each step of
+            each sequence alone. They are tried once on random numbers.
+
+    Example:
+        >>> gru = ksl.layers.GRU(8, return_sequences=True)
+        >>> model = keras.Sequential([keras.Input((None, 3)), ksl.layers.Subsample(2), gru])
+        >>> stream = ksl.models.Stream(model)
+        >>> stream(np.ones((1, 5, 3))).shape, stream(np.ones((1, 2, 3))).shape, stream.finish().shape
+        ((1, 2, 8), (1, 1, 8), (1, 1, 8))
+    """
+
+    def __init__(self, model: keras.Model, *, per_step: Collection[keras.Layer] = ()) -> None:
+        self._plan = _plan_for(model, per_step)
+        self._state: Named | None = None
+        self._latest = [_no_steps(slot, self._plan.is_sequence(slot)) for slot in self._plan.graph.inputs]
+
+    def __call__(self, chunk: Nested, mask: Tensor | None = None) -> Nested:
+        """Reads the next steps, and returns the outputs that they complete.
+
+        Args:
+            chunk: (batch, time, ...), nested as the model's inputs. The first chunk sets the batch size. An
+                input without a time axis, such as an initial state, comes whole with every chunk.
+            mask: (batch, time), false where a sequence has no step, as when another one's chunk is longer.
+                Every layer skips those. By default, the mask that comes with a tensor or a masked array.
+
+        Returns:
+            NumPy arrays, nested as the model's outputs. A sequence is (batch, new steps, ...), and may have
+            no steps. If it holds padding it is a `numpy.ma.MaskedArray`, which the decoders understand.
+        """
+        inputs, present = self._read(chunk, mask)
+        outputs = self._advance(inputs, present, None)
+        self._latest = [
+            x[:, :0].copy() if self._plan.is_sequence(slot) else x.copy()
+            for slot, x in zip(self._plan.graph.inputs, inputs, strict=True)
+        ]
+        return outputs
+
+    def finish(self, rows: Any = None) -> Nested:
+        """Ends the sequences: returns the outputs that were held back, as a call does, and resets them.
+
+        Args:
+            rows: The places in the batch of those that end, or a boolean for each place. By default, all.
+        """
+        final = self._chosen(rows)
+        outputs = self._advance(self._latest, np.zeros((len(final), 0), bool), final)
+        if rows is None:
+            self._state = None
+        return outputs
+
+    def reset(self, rows: Any = None) -> None:
+        """Forgets the sequences, and whatever they have left over. After all, the batch size may change.
+
+        Args:
+            rows: As in `finish`.
+        """
+        if rows is None:
+            self._state = None
+        elif self._state is not None:
+            self.finish(rows)
+
+    def _chosen(self, rows: Any) -> np.ndarray:
+        size = len(self._latest[0])
+        given = np.arange(size) if rows is None else np.atleast_1d(_host.array("rows", rows))
+        if given.dtype == bool and given.shape == (size,):
+            return given
+        if given.size and (given.dtype.kind not in "iu" or not (-size <= given.min() <= given.max() < size)):
+            raise ValueError(
+                f"`rows` must hold places in the batch of {size}, or a boolean for each. "
+                f"Received: rows={rows!r}"
+            )
+        return np.isin(np.arange(size), given % size)
+
+    def _read(self, chunk: Nested, mask: Tensor | None) -> tuple[list[np.ndarray], np.ndarray]:
+        """The inputs as arrays, and where they have steps."""
+        graph, inputs, masks = self._plan.graph, [], []
+        is_one_array = len(graph.inputs) == 1 and not isinstance(chunk, dict)
+        if is_one_array and isinstance(chunk, list | tuple) and len(chunk) == 1:
+            chunk = chunk[0] if np.ndim(chunk[0]) == graph.inputs[0].rank else chunk
+        given = [chunk] if is_one_array else graph.flatten_inputs(chunk)
+        for slot, values in zip(graph.inputs, given, strict=True):
+            inputs.append(_checked(_host.array("chunk", values), slot, self._plan.is_sequence(slot)))
+            if mask is None and self._plan.is_sequence(slot):
+                masks.append(_host.mask_of("chunk", values, 2))
+        sizes = {
+            x.shape[:2] for slot, x in zip(graph.inputs, inputs, strict=True) if self._plan.is_sequence(slot)
+        }
+        if len(sizes) > 1 or len(set(map(len, inputs))) > 1:
+            raise ValueError(
+                "The inputs of a chunk need one batch size, and its sequences one length. Received shapes "
+                f"{[x.shape for x in inputs]}."
+            )
+        if self._state is not None and len(inputs[0]) != len(self._latest[0]):
+            raise ValueError(
+                f"This stream carries a batch of {len(self._latest[0])} sequences. Received "
+                f"{len(inputs[0])}. Mark the idle ones by `mask`, or call `finish` or `reset` first."
+            )
+        present = np.ones(sizes.pop(), bool)
+        for real in masks if mask is None else [_host.array("mask", mask)]:
+            if real is not None and real.shape != present.shape:
+                raise ValueError(
+                    f"`mask` needs the shape (batch, time), here {present.shape}, and is true at real steps. "
+                    f"Received shape {real.shape}."
+                )
+            present = present if real is None else present & real.astype(bool)
+        return inputs, present
+
+    def _advance(self, inputs: list[np.ndarray], present: np.ndarray, final: np.ndarray | None) -> Nested:
+        plan, (batch, time) = self._plan, present.shape
+        # Where each shape is compiled, a few lengths stand for all.
+        length = 1 << max(time - 1, 0).bit_length() if _backend.COMPILES_EACH_SHAPE else max(time, 1)
+        inputs = [
+            _lengthened(x, length) if plan.is_sequence(slot) else x
+            for slot, x in zip(plan.graph.inputs, inputs, strict=True)
+        ]
+        flags = [_lengthened(present, length), final]
+        if not _backend.COMPILES_EACH_SHAPE:
+            flags[0] = None if time and present.all() else flags[0]
+            flags = [None if flag is None else ops.convert_to_tensor(flag) for flag in flags]
+        state = self._state
+        if state is None:
+            state = {name: ops.zeros((batch, *shape), dtype) for name, (shape, dtype) in plan.specs.items()}
+        outputs, self._state = plan.compiled(inputs, *flags, state)
+        return plan.graph.pack_outputs(
+            [
+                _fetched(output, None if plan.clock(slot) else time)
+                if plan.is_sequence(slot)
+                else ops.convert_to_numpy(output.values)
+                for slot, output in zip(plan.graph.outputs, outputs, strict=True)
+            ]
+        )
+
+
+class _Plans:
+    """Those of one model, which holds them and so frees them. Keras does not look inside when it saves."""
+
+    def __init__(self) -> None:
+        self.made: dict[tuple, Plan] = {}
+
+
+def _plan_for(model: keras.Model, per_step: Collection[keras.Layer]) -> Plan:
+    graph = _internals.graph_of(model)
+    if graph is None:
+        raise ValueError(
+            "`model` must be a Sequential or Functional model that begins with a `keras.Input`, since a "
+            f"stream has to see its layers. Call a subclassed model's layers on one. Received: {model!r}"
+        )
+    if not isinstance(per_step, Collection) or not all(isinstance(each, keras.Layer) for each in per_step):
+        raise ValueError(f"`per_step` must be a list of layers. Received: per_step={per_step!r}")
+    key = (frozenset(map(id, per_step)), *map(id, model.variables))  # quantizing makes other variables
+    with _PLANNING:
+        plans = vars(graph).setdefault("_seqlab_stream_plans", _Plans()).made
+        if key not in plans:
+            plans[key] = Plan(model, per_step)
+        return plans[key]
+
+
+def _no_steps(slot: Slot, is_sequence: bool) -> np.ndarray:
+    later = (0, *slot.shape[2:]) if is_sequence else slot.shape[1:]
+    return np.zeros((1, *(1 if size is None else size for size in later)), slot.dtype)
+
+
+def _checked(x: np.ndarray, slot: Slot, is_sequence: bool) -> np.ndarray:
+    later = ("time", *slot.shape[2:]) if is_sequence else slot.shape[1:]
+    fits = all(
+        not isinstance(size, int) or size == found for size, found in zip(later, x.shape[1:], strict=False)
+    )
+    if x.ndim != slot.rank or not fits or not len(x):
+        raise ValueError(
+            f"The stream needs an input of shape ({', '.join(map(str, ('batch', *later)))}). Received shape "
+            f"{x.shape}. A single sequence and a single step keep their axes, with the size 1."
+        )
+    return x.astype(slot.dtype, copy=False)
+
+
+def _lengthened(x: np.ndarray, length: int) -> np.ndarray:
+    longer = np.zeros((len(x), length, *x.shape[2:]), x.dtype)
+    longer[:, : x.shape[1]] = x
+    return longer
+
+
+def _fetched(output: Output, time: int | None) -> np.ndarray:
+    """The first `time` steps of a sequence, or without that all that are complete, which stand first."""
+    values, present, mask = (None if part is None else ops.convert_to_numpy(part) for part in output)
+    assert values is not None
+    present = np.ones(values.shape[:2], bool) if present is None else present
+    time = int(present.sum(axis=1).max()) if time is None else time
+    values, present = values[:, :time], present[:, :time]
+    real = present if mask is None else present & mask[:, :time]
+    if real.all():
+        return values
+    steps = (..., *[None] * (values.ndim - 2))
+    values = np.where(present[steps], values, np.zeros((), values.dtype))
+    return np.ma.MaskedArray(values, np.broadcast_to(~real[steps], values.shape).copy())
