@@ -68,7 +68,9 @@ class Batch:
 def run(layer: Equations, batch: Batch) -> tuple[State, Tensor]:
     """The final state from the layer's own loop, and every step's output or the last real one."""
     run = batch.time_major()
-    plainly = _backend.needs_one_loop([run.inputs, *run.cell.weights.values()])
+    context = run.cell._context
+    read = [] if context is None else tree.flatten(context.values)
+    plainly = _backend.needs_one_loop([run.inputs, *run.cell.weights.values(), *read])
     state, outputs = plain(layer, run) if plainly else layer._loop(run)
     outputs = batch_major(ops.cast(outputs, layer.compute_dtype), run.mask)
     if layer.return_sequences:
@@ -106,7 +108,10 @@ def for_stepping(layer: Equations, inputs: Tensor, cell: Cell) -> tuple[Equation
     projected = layer.project(inputs, cell)
     if _precision.at_least_float32(layer.compute_dtype) == layer.compute_dtype:
         return layer, projected, cell
-    cell = dataclasses.replace(cell, weights=_precision.widen(cell.weights))
+    context = cell._context and dataclasses.replace(
+        cell._context, values=_precision.widen(cell._context.values)
+    )
+    cell = dataclasses.replace(cell, weights=_precision.widen(cell.weights), _context=context)
     return _internals.as_if_in(layer, "float32"), _precision.widen(projected), cell
 
 

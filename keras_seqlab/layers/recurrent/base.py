@@ -1,5 +1,7 @@
 """The Keras layer around every cell: masks, direction, states and dropout."""
 
+import dataclasses
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +13,9 @@ from keras_seqlab import _backend, _checks, _export, _limits, _masks
 from keras_seqlab._config import clone, config_of
 from keras_seqlab._types import Config, Nested, Shape, Tensor
 from keras_seqlab.layers import _remat, _settings
-from keras_seqlab.layers.recurrent import _cudnn, _loops, paths
+from keras_seqlab.layers.recurrent import _context, _cudnn, _loops, paths
 from keras_seqlab.layers.recurrent._loops import Batch, Run, State
-from keras_seqlab.layers.recurrent.cell import Cell, check_weight_names
+from keras_seqlab.layers.recurrent.cell import CONTEXT_NAMES, Cell, check_weight_names
 from keras_seqlab.layers.recurrent.state import Memory, StateSpec, check_state
 
 _OPTIONS = (
@@ -62,6 +64,11 @@ class Recurrent(keras.Layer):
         sequences: (batch, time, features).
         initial_state: One tensor for each state. It overrides a learned or carried start.
         mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+        context: A tensor, (batch, ...), or a tuple or dictionary of them, that every step reads as
+            `cell.context`, such as the memory of an attention. Gradients reach it. It is an error to give one
+            to a cell that does not read it, as the built-in cells do not.
+        context_mask: (batch, steps), true at the context's real steps, or masks nested like the context. By
+            default, those that come with its tensors. The cell sees zeros at the other steps.
 
     Returns:
         (batch, output_dim) or (batch, time, output_dim), followed by the states on request.
@@ -82,6 +89,7 @@ class Recurrent(keras.Layer):
 
     rematerialized_call = _remat.rematerialized_call
     _path_taken = "not called yet"
+    _built_for_context: Nested = None  # its shapes, if the weights depend on them
 
     def __init__(
         self,
@@ -144,11 +152,15 @@ class Recurrent(keras.Layer):
         _checks.one_of("implementation", implementation, (0, 1, 2))
         self._state_specs: list[StateSpec] = []
         self._memory: Memory | None = None
+        _context.suit_build_to_call(self, Recurrent)
 
     # What a cell defines
 
     def build_cell(self, input_dim: int) -> None:
-        """Adds the weights, with `add_kernel` and its like, and the states, with `add_state`."""
+        """Adds the weights, with `add_kernel` and its like, and the states, with `add_state`.
+
+        A cell whose weights depend on the context takes a second argument, named `context_shape`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `build_cell(self, input_dim)`.")
 
     def step(self, projected: Nested, state: State, cell: Cell) -> tuple[Tensor, State]:
@@ -166,6 +178,13 @@ class Recurrent(keras.Layer):
         """
         projected = ops.matmul(inputs, cell.kernel)
         return projected + cell.bias if "bias" in cell.weights else projected
+
+    def project_context(self, context: Nested, cell: Cell) -> Nested:
+        """The work on the context that all steps share, such as an attention's keys. By default, none.
+
+        It runs once in a call. Its result, a tensor or nested tensors, becomes `cell.context`.
+        """
+        return context
 
     def step_weights(self) -> dict[str, Tensor]:
         """The tensors that `cell` offers. Extend it to slice or mask a weight once, before the loop."""
@@ -226,11 +245,11 @@ class Recurrent(keras.Layer):
 
     # The layer
 
-    def build(self, sequences_shape: Shape) -> None:
+    def build(self, sequences_shape: Shape, context_shape: Nested = None) -> None:
         if self.built:
             return
         self._input_dim = _checks.sequence_shape(self, sequences_shape)
-        self.build_cell(self._input_dim)
+        self.build_cell(self._input_dim, **self._further_shapes(context_shape))
         if not self._state_specs:
             raise ValueError(f"{type(self).__name__}.build_cell must declare a state with `add_state`.")
         for spec in self._state_specs if self.learn_initial_state else ():
@@ -244,6 +263,21 @@ class Recurrent(keras.Layer):
         self._stock_call = _cudnn.stock_call(self, paths.kernel_of(self), self._input_dim)
         _settings.restore(self)
 
+    def _further_shapes(self, context_shape: Nested) -> Config:
+        """What `build_cell` asks for beside the inputs' width."""
+        asked = inspect.signature(self.build_cell).parameters.get("context_shape")
+        if asked is None or (context_shape is None and asked.default is not asked.empty):
+            return {}
+        if context_shape is None:
+            raise ValueError(
+                f"{type(self).__name__} '{self.name}' needs a context to make its weights. Call it as "
+                "`layer(sequences, context=memory)`, or pass `context_shape` to `build`. A subclass's own "
+                "`call` must name `sequences` and `context`, and its own `build` must pass the shape on."
+            )
+        shapes = tree.map_shape_structure(tuple, context_shape)  # a saved file has them as lists
+        vars(self)["_built_for_context"] = shapes  # Keras would track the containers
+        return {"context_shape": shapes}
+
     @_backend.holds_a_loop
     def call(
         self,
@@ -253,10 +287,15 @@ class Recurrent(keras.Layer):
         training: bool = False,
         *,
         sequences_mask: Tensor | None = None,
+        context: Nested = None,
+        context_mask: Nested = None,
     ) -> Tensor | tuple[Tensor, ...]:
         _export.check(self)
-        mask = _masks.resolve(sequences, mask, sequences_mask)
-        (state,), (outputs,) = paths.run([self], [self._prepare(sequences, initial_state, mask, training)])
+        # Beside a context, Keras gives no mask to a subclass's `call` that does not name `sequences_mask`.
+        attached = None if context is None else _masks.attached_to(sequences)
+        mask = _masks.resolve(sequences, mask, sequences_mask, attached)
+        batch = self._prepare(sequences, initial_state, mask, training, context, context_mask)
+        (state,), (outputs,) = paths.run([self], [batch])
         if self.return_sequences:
             if mask is not None and not self.zero_output_for_mask:
                 outputs = _masks.repeat_last_real(outputs, mask, reverse=self.go_backwards)
@@ -266,7 +305,13 @@ class Recurrent(keras.Layer):
         return (outputs, *self._as_returned(state)) if self.return_state else outputs
 
     def trace(
-        self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, mask: Tensor | None = None
+        self,
+        sequences: Tensor,
+        initial_state: Sequence[Tensor] | None = None,
+        mask: Tensor | None = None,
+        *,
+        context: Nested = None,
+        context_mask: Nested = None,
     ) -> dict[str, Tensor]:
         """Returns every named gate, every state and the `"output"` at each step: (batch, time, ...).
 
@@ -280,10 +325,11 @@ class Recurrent(keras.Layer):
         mask = _masks.attached_to(sequences) if mask is None else mask
         sequences = ops.cast(sequences, self.compute_dtype)
         if not self.built:
-            self.build(tuple(sequences.shape))
+            self.build(tuple(sequences.shape), *([] if context is None else [_context.shapes_of(context)]))
         mask = _masks.resolve(sequences, mask)
-        run = self._prepare(sequences, initial_state, mask, training=False).time_major()
+        run = self._prepare(sequences, initial_state, mask, False, context, context_mask).time_major()
         _, trace = _loops.plain(self, run, traced=True)
+        _context.check_read(self, run.cell._context)
         return {name: _loops.batch_major(values, run.mask) for name, values in trace.items()}
 
     @property
@@ -345,7 +391,13 @@ class Recurrent(keras.Layer):
     # The loop
 
     def _prepare(
-        self, sequences: Tensor, initial_state: Sequence[Tensor] | None, mask: Tensor | None, training: bool
+        self,
+        sequences: Tensor,
+        initial_state: Sequence[Tensor] | None,
+        mask: Tensor | None,
+        training: bool,
+        context: Nested = None,
+        context_mask: Nested = None,
     ) -> Batch:
         _checks.sequence_shape(self, sequences.shape, self._input_dim)
         if self._memory is not None:
@@ -358,7 +410,20 @@ class Recurrent(keras.Layer):
         inward = self._dropout_scale(sequences[:, 0], self.dropout) if training and self.dropout else None
         dropping = training and self.recurrent_dropout
         recurrent = self._dropout_scale(state[0], self.recurrent_dropout) if dropping else None
-        return Batch(sequences, mask, state, Cell(weights, bool(training), recurrent), inward)
+        given = _context.received(self, sequences, context, context_mask)
+        cell = Cell(weights, bool(training), recurrent, _context=given)
+        return Batch(sequences, mask, state, cell if given is None else self._projected(cell, given), inward)
+
+    def _projected(self, cell: Cell, given: _context.Context) -> Cell:
+        if clashes := [name for name in CONTEXT_NAMES if name in cell.weights]:
+            raise ValueError(
+                f"{type(self).__name__} '{self.name}' has a weight named '{clashes[0]}', which hides the "
+                "context that it was given from its cell. Rename the weight."
+            )
+        if self._built_for_context is not None:
+            _context.check_widths(self, given.values, self._built_for_context)
+        projected = _context.Context(self.project_context(given.values, cell), given.masks)
+        return dataclasses.replace(cell, _context=projected)
 
     def _start(self, sequences: Tensor, given: Sequence[Tensor] | None, weights: dict[str, Tensor]) -> State:
         batch_size = ops.shape(sequences)[0]

@@ -1,5 +1,6 @@
 """Two recurrent layers reading one sequence from both ends."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from keras_seqlab import _backend, _checks, _export, _internals, _masks
 from keras_seqlab._config import register
 from keras_seqlab._types import Config, Nested, Shape, Tensor
 from keras_seqlab.layers import _remat, _settings
-from keras_seqlab.layers.recurrent import paths
+from keras_seqlab.layers.recurrent import _context, paths
 from keras_seqlab.layers.recurrent.base import Recurrent
 
 _MERGES: dict[str | None, Callable[[Tensor, Tensor], tuple[Tensor, ...]]] = {
@@ -41,6 +42,7 @@ class BRNN(keras.Layer):
         sequences: (batch, time, features).
         initial_state: The forward layer's states, then the backward layer's.
         mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+        context, context_mask: As for `Recurrent`. Both directions read the same context.
 
     Returns:
         The merged output, in the input's time order. With `return_state` the forward states follow, then
@@ -90,16 +92,20 @@ class BRNN(keras.Layer):
             direction.supports_masking = True  # or Keras 3.16's own layers warn that they drop the mask
             if not self.trainable:  # Keras does not pass the constructor's argument on
                 direction.trainable = False
+        _context.suit_build_to_call(self, BRNN)
 
     @property
     def _directions(self) -> tuple[keras.Layer, keras.Layer]:
         return self.forward_layer, self.backward_layer
 
-    def build(self, sequences_shape: Shape) -> None:
+    def build(self, sequences_shape: Shape, context_shape: Nested = None) -> None:
         _checks.sequence_shape(self, sequences_shape)
         widths, state_counts = [], []
         for direction in self._directions:
-            if not direction.built:
+            if not direction.built and context_shape is not None and _takes_context(direction):
+                context = tree.map_shape_structure(keras.KerasTensor, context_shape)
+                direction(keras.KerasTensor(sequences_shape), context=context)  # reaches through a wrapper
+            elif not direction.built:
                 direction.build(sequences_shape)
             shapes = direction.compute_output_shape(sequences_shape)
             widths.append((shapes[0] if self.return_state else shapes)[-1])
@@ -119,18 +125,38 @@ class BRNN(keras.Layer):
         training: bool = False,
         *,
         sequences_mask: Tensor | None = None,
+        context: Nested = None,
+        context_mask: Nested = None,
     ) -> Nested:
-        mask = _masks.resolve(sequences, mask, sequences_mask)
-        run = self._as_one if self._may_run_as_one(sequences) else self._in_turn
-        outputs, states = run(sequences, self._split(initial_state), mask, training)
+        shared = self._shared(context, context_mask)
+        mask = _masks.resolve(
+            sequences, mask, sequences_mask, _masks.attached_to(sequences) if shared else None
+        )
+        run = self._as_one if not shared and self._may_run_as_one(sequences) else self._in_turn
+        outputs, states = run(sequences, self._split(initial_state), mask, training, **shared)
         if self.return_sequences:
             outputs = [_masks.attach(output, mask) for output in outputs]
         return _unwrap(*outputs, *states)
 
-    def _in_turn(self, sequences: Tensor, starts: Nested, mask: Tensor | None, training: bool) -> Nested:
+    def _shared(self, context: Nested, context_mask: Nested) -> Config:
+        """Those of the two that are given, by name. A direction that is given none need not know them."""
+        if context is None and context_mask is None:
+            return {}
+        for direction in self._directions:
+            if not _takes_context(direction):
+                raise ValueError(
+                    f"'{direction.name}' ({type(direction).__name__}) in '{self.name}' takes no `context`. "
+                    "Write its cell as a subclass of `ksl.layers.Recurrent`, and name `context` in any "
+                    "`call` of its own."
+                )
+        return {"context": context} | ({} if context_mask is None else {"context_mask": context_mask})
+
+    def _in_turn(
+        self, sequences: Tensor, starts: Nested, mask: Tensor | None, training: bool, **shared: Nested
+    ) -> Nested:
         sequences = _masks.zero_padding(sequences, mask)
         forward, backward = (
-            tree.flatten(direction(sequences, initial_state=state, mask=mask, training=training))
+            tree.flatten(direction(sequences, initial_state=state, mask=mask, training=training, **shared))
             for direction, state in zip(self._directions, starts, strict=True)
         )
         if self.return_sequences:
@@ -171,7 +197,13 @@ class BRNN(keras.Layer):
         return bool(kernel) and (kernel, forward.units) == (paths.kernel_of(backward), backward.units)
 
     def trace(
-        self, sequences: Tensor, initial_state: Sequence[Tensor] | None = None, mask: Tensor | None = None
+        self,
+        sequences: Tensor,
+        initial_state: Sequence[Tensor] | None = None,
+        mask: Tensor | None = None,
+        *,
+        context: Nested = None,
+        context_mask: Nested = None,
     ) -> dict[str, dict[str, Tensor]]:
         """Each direction's `Recurrent.trace`, under "forward" and "backward", in the input's time order."""
         for direction in self._directions:
@@ -182,9 +214,9 @@ class BRNN(keras.Layer):
                 )
         sequences = ops.convert_to_tensor(sequences)
         if not self.built:
-            self.build(tuple(sequences.shape))
+            self.build(tuple(sequences.shape), *([] if context is None else [_context.shapes_of(context)]))
         forward, backward = (
-            direction.trace(sequences, state, mask)
+            direction.trace(sequences, state, mask, **self._shared(context, context_mask))
             for direction, state in zip(self._directions, self._split(initial_state), strict=True)
         )
         return {"forward": forward, "backward": backward}
@@ -256,6 +288,12 @@ def _check_recurrent(name: str, layer: Any) -> None:
         raise ValueError(
             f"`{name}` must be a recurrent layer, such as `ksl.layers.LSTM(64)`. Received: {layer!r}"
         )
+
+
+def _takes_context(layer: keras.Layer) -> bool:
+    """Whether its `call` names a context, or passes on whatever it is given."""
+    parameters = inspect.signature(layer.call).parameters.values()
+    return any(each.name == "context" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _reversed_copy(layer: keras.Layer) -> keras.Layer:

@@ -3,7 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
-from keras_seqlab._types import Tensor
+from keras_seqlab._types import Nested, Tensor
+from keras_seqlab.layers.recurrent._context import Context
+
+# They are no members of `Cell`, since a layer that is given no context may name its weights so.
+CONTEXT_NAMES = ("context", "context_mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +16,9 @@ class Cell:
 
     Each weight is an attribute under its own name, as in `cell.recurrent_kernel`, and a plain tensor in
     the compute dtype, or in `step` at least float32. `cell.weights` holds the same tensors in a dictionary.
+
+    If the layer is called with a context, `cell.context` is what `project_context` made of it, and
+    `cell.context_mask` is nested like the argument: (batch, steps), and all true for a tensor without a mask.
     """
 
     weights: dict[str, Tensor]
@@ -19,16 +26,24 @@ class Cell:
     _dropout_scale: Tensor | None = None
     _gates: dict[str, Tensor] | None = None
     _nudges: dict[str, Tensor] | None = None  # zeros on the gates' weighted inputs, to take derivatives at
+    _context: Context | None = None
 
-    def __getattr__(self, name: str) -> Tensor:
+    def __getattr__(self, name: str) -> Nested:
         weights = self.__dict__.get("weights", {})
-        if name not in weights:
+        if name in weights:
+            return weights[name]
+        if name not in CONTEXT_NAMES:
             raise AttributeError(f"The cell has no weight named '{name}'. It has {sorted(weights)}.")
-        return weights[name]
+        if self._context is None:
+            raise AttributeError(
+                f"The cell reads `cell.{name}`, and has no context and no weight of that name. Call the "
+                "layer as `layer(sequences, context=memory)`."
+            )
+        return self._context.read(name)
 
     def _recording(self) -> "Cell":
         """The same cell, with an empty record for one step's gates."""
-        return Cell(self.weights, self.training, self._dropout_scale, {})
+        return Cell(self.weights, self.training, self._dropout_scale, {}, None, self._context)
 
     def drop(self, hidden: Tensor) -> Tensor:
         """Applies recurrent dropout. Use it where the first state enters a matrix product."""

@@ -1,0 +1,120 @@
+"""A recurrent layer's `context`: tensors that every step may read, such as the memory of an attention."""
+
+import dataclasses
+import inspect
+import reprlib
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_seqlab import _backend, _checks, _internals, _masks
+from keras_seqlab._types import Nested, Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a cell offers as `context` and `context_mask`. Copies share the record of whether it was read."""
+
+    values: Nested
+    masks: Nested
+    reads: set[str] = dataclasses.field(default_factory=set)
+
+    def read(self, name: str) -> Nested:
+        self.reads.add(name)
+        return self.values if name == "context" else self.masks
+
+
+def received(layer: keras.Layer, sequences: Tensor, context: Nested, context_mask: Nested) -> Context | None:
+    """The checked arguments of a call, with zeros at padding and a mask for each tensor."""
+    owner = f"{type(layer).__name__} '{layer.name}'"
+    if context is None:
+        if context_mask is not None:
+            raise ValueError(f"{owner} received a `context_mask` without a `context`. Pass both, or neither.")
+        return None
+    tensors = tree.flatten(context)
+    if not tensors or not all(hasattr(tensor, "shape") for tensor in tensors):
+        raise ValueError(
+            f"`context` of {owner} must be a tensor, or a tuple or dictionary of tensors. Received: "
+            f"{reprlib.repr(context)}"
+        )
+    pairs = [
+        _with_mask(owner, sequences, tensor, mask, layer.compute_dtype)
+        for tensor, mask in zip(tensors, _mask_for_each(owner, context, context_mask), strict=True)
+    ]
+    values, masks = (tree.pack_sequence_as(context, parts) for parts in zip(*pairs, strict=True))
+    return Context(values, masks)
+
+
+def _mask_for_each(owner: str, context: Nested, masks: Nested) -> list[Tensor | None]:
+    tensors = tree.flatten(context)
+    # A matrix beside sequences may be (batch, features), and the mask could fit it by chance.
+    is_for_all = hasattr(masks, "shape") and (len(tensors) == 1 or all(len(x.shape) > 2 for x in tensors))
+    if masks is None or is_for_all:
+        return [masks] * len(tensors)
+    if _paths(masks) != _paths(context):
+        raise ValueError(
+            f"`context_mask` of {owner} must be nested like its `context`, of shapes {shapes_of(context)}, "
+            "with None for a tensor that has no mask. One mask serves only if all are (batch, steps, ...)."
+        )
+    return tree.flatten(masks)
+
+
+def _with_mask(owner: str, sequences: Tensor, tensor: Tensor, mask: Any, dtype: str) -> tuple[Tensor, Tensor]:
+    mask = _masks.attached_to(tensor) if mask is None else ops.convert_to_tensor(mask)
+    tensor = ops.convert_to_tensor(tensor)
+    tensor = ops.cast(tensor, dtype) if keras.backend.is_float_dtype(tensor.dtype) else tensor
+    shape, message = tuple(tensor.shape), f"`context` of {owner} needs the batch size of the sequences"
+    if not _checks.shapes_agree(shape[:1], tuple(sequences.shape[:1])):
+        raise ValueError(f"{message}, {sequences.shape[0]}, as its first axis. Received shape {shape}.")
+    tensor = _backend.require_sizes(tensor, ops.shape(sequences)[:1], f"{message}.")
+    if mask is None:
+        return tensor, ops.ones(ops.shape(tensor)[:2], "bool")
+    rank, message = len(mask.shape), f"`context_mask` of {owner} must cover the first axes of the context"
+    if not rank or not _checks.shapes_agree(tuple(mask.shape), shape[:rank]):
+        raise ValueError(
+            f"{message}, as (batch, steps) does, and is true at real steps. Received shape "
+            f"{tuple(mask.shape)} for a context of shape {shape}."
+        )
+    mask = _masks.as_booleans(mask, "context_mask")
+    mask = _backend.require_sizes(mask, ops.shape(tensor)[:rank], f"{message}.")
+    return _masks.zero_padding(tensor, mask), mask
+
+
+def check_read(layer: Any, context: Context | None) -> None:
+    """For use after the loop, which has called or traced `step` at least once on every backend."""
+    if context is not None and "context" not in context.reads:
+        raise ValueError(
+            f"{type(layer).__name__} '{layer.name}' was given a `context`, and its cell never reads "
+            "`cell.context`, so it would have no effect. Leave it out, or read it in a subclass's `step`."
+        )
+
+
+def shapes_of(context: Nested) -> Nested:
+    return tree.map_structure(lambda x: tuple(x.shape) if hasattr(x, "shape") else None, context)
+
+
+def check_widths(layer: keras.Layer, context: Nested, built_for: Nested) -> None:
+    """The number of steps may change from call to call, but not the nesting, a rank or a sequence's width."""
+
+    def widths(shapes: Nested) -> Nested:
+        return tree.map_shape_structure(lambda shape: str((len(shape), shape[2:])), shapes)
+
+    found, expected = widths(shapes_of(context)), widths(built_for)
+    is_known = not any("None" in width for width in tree.flatten((found, expected)))
+    if _paths(found) != _paths(expected) or (is_known and tree.flatten(found) != tree.flatten(expected)):
+        raise ValueError(
+            f"{type(layer).__name__} '{layer.name}' was built for a `context` of shape {built_for}. Received "
+            f"{shapes_of(context)}. Use a separate layer for each width."
+        )
+
+
+def suit_build_to_call(layer: keras.Layer, base: type) -> None:
+    """Keras refuses a `build` of two shapes unless `call` names both tensors, as a subclass's may not."""
+    names = inspect.signature(layer.call).parameters
+    if type(layer).build is base.build and not ("sequences" in names and "context" in names):
+        _internals.build_from_first_shape(layer)
+
+
+def _paths(nested: Nested) -> list[tuple]:
+    return [path for path, _ in tree.flatten_with_path(nested)]
