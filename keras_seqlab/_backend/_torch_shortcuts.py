@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from keras_seqlab._backend import _buffers, _threads
+from keras_seqlab._backend._torch_replay import is_recording
 from keras_seqlab._types import Arrays, HostRoutine, Named, Tensor
 
 _OPENMP_TEAM = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
@@ -49,6 +50,8 @@ def is_hooked(layer: keras.Layer) -> bool:
 def shortcut_obstacle(tensors: Sequence[Tensor], asked: bool) -> str | None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
         return "the call is being traced"
+    if is_recording():
+        return "a search is recording the step, to repeat it"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a transform of `torch.func`, or forward-mode differentiation, is active"
     if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):

@@ -1,0 +1,231 @@
+"""A recurrent encoder and decoder, joined by attention (Bahdanau et al. 2015, Luong et al. 2015)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_seqlab import _backend, _checks, _limits, _masks
+from keras_seqlab._config import config_of, register
+from keras_seqlab._types import Config, Named, Tensor
+from keras_seqlab.decoding.search import PaddedSearch
+from keras_seqlab.layers import BRNN, LSTM
+from keras_seqlab.layers.transformer._dropout import Dropout
+from keras_seqlab.layers.transformer._parts import at_once, look_up
+from keras_seqlab.models.seq2seq._attention_lstm import AttentionLSTM
+from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq
+from keras_seqlab.optimizers import TransformerSchedule
+
+States = list[list[Tensor]]  # those of each decoder layer
+
+
+@register
+class RecurrentSeq2Seq(Seq2Seq):
+    """A bidirectional LSTM reads the source, and an LSTM writes the target while it attends to that reading:
+
+        memory = norm(x + BRNN(x)), for x = embed(source)          embed(ids) = dropout(√hidden_dim E[ids])
+        h[t] = LSTM(embed(target)[t], r[t-1], h[t-1])              r[t] = Σ softmax(score[t])[j] memory[j]
+        logits[t] = dense(norm(tanh([h[t], r[t], embed(target)[t]] W + b)))
+
+        score[t, j] = v · tanh(h[t] W_q + memory[j] W_k + b_k)     "additive" (Bahdanau et al. 2015)
+        score[t, j] = h[t] · memory[j] W_k / √hidden_dim           "dot" (Luong et al. 2015)
+
+    Each decoder layer starts from the final states of the encoder layer at its level. Further layers add to
+    what the one below gives: `x + BRNN(x)` in the encoder, and `h + LSTM([h, r])` in the decoder.
+
+    It takes the inputs of `Transformer`, and has the same methods. Id 0 is padding on both sides.
+    `compile()` supplies whatever you leave out: cross-entropy with label smoothing over the tokens that are
+    not padding, their accuracy, and Adam with clipped gradients on a `TransformerSchedule` that warms up
+    for 400 steps.
+
+    Args:
+        source_vocabulary_size, target_vocabulary_size: The number of ids on each side.
+        num_layers: The layers in the encoder, and in the decoder.
+        hidden_dim: The width of the embeddings and of the decoder. Each direction of the encoder has half.
+        attention: "additive", "dot", or None for a decoder that has only its first states from the source.
+        start_token_id, end_token_id: The target ids that begin and end an output.
+        tie_embeddings: "target" scores tokens with the decoder's embedding table. "all" gives that table to
+            the encoder too, and needs one vocabulary. None keeps three matrices.
+        dropout: The share to drop of the embeddings and of what each layer passes on.
+        label_smoothing: For the default loss.
+
+    Call arguments:
+        inputs: A dictionary of `encoder_token_ids`, (batch, source time), and `decoder_token_ids`,
+            (batch, time): the start token, then the target. The labels are the target, then the end token.
+
+    Returns:
+        The next token's logits, (batch, time, target vocabulary), with zeros and a mask at padding.
+
+    Example:
+        >>> model = ksl.models.RecurrentSeq2Seq(9, 7, num_layers=1, hidden_dim=8)
+        >>> model.generate([[3, 4, 5], [6]], max_length=4).shape
+        (2, 4)
+    """
+
+    def __init__(
+        self,
+        source_vocabulary_size: int,
+        target_vocabulary_size: int,
+        num_layers: int = 1,
+        hidden_dim: int = 256,
+        *,
+        attention: str | None = "additive",
+        start_token_id: int = 1,
+        end_token_id: int = 2,
+        tie_embeddings: str | None = None,
+        dropout: float = 0.1,
+        label_smoothing: float = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            source_vocabulary_size,
+            target_vocabulary_size,
+            start_token_id=start_token_id,
+            end_token_id=end_token_id,
+            label_smoothing=label_smoothing,
+            **kwargs,
+        )
+        self.num_layers = _checks.count("num_layers", num_layers)
+        self.hidden_dim = _checks.count("hidden_dim", hidden_dim, minimum=2)
+        self.attention = _checks.one_of("attention", attention, ("additive", "dot", None))
+        self.tie_embeddings = _checks.one_of("tie_embeddings", tie_embeddings, (None, "target", "all"))
+        if tie_embeddings == "all" and source_vocabulary_size != target_vocabulary_size:
+            raise ValueError(
+                f"tie_embeddings='all' needs one vocabulary. Received the sizes {source_vocabulary_size} and "
+                f"{target_vocabulary_size}. Use 'target' to tie the decoder's table and the output alone."
+            )
+        self.dropout = _checks.rate("dropout", dropout)
+        tables = self.source_vocabulary_size + self.target_vocabulary_size
+        _limits.check_weights(self, self.hidden_dim * (tables + 14 * self.num_layers * self.hidden_dim))
+        self._make_layers()
+        ids = {"start_token_id": self.start_token_id, "end_token_id": self.end_token_id}
+        self._search = PaddedSearch(self._start, self._step, model=self, from_logits=True, **ids)
+        self.build()
+
+    def _make_layers(self) -> None:
+        width, dtype = self.hidden_dim, self.dtype_policy
+        passed = 2 * width if self.attention else width  # from one decoder layer to the next
+        recurrent: Config = {"return_sequences": True, "return_state": True, "dtype": dtype}
+
+        def built(layer: keras.Layer, *features: int) -> keras.Layer:
+            layer.build((None, None, *features))
+            return layer
+
+        def table(name: str, size: int) -> keras.Layer:
+            start = keras.initializers.RandomNormal(stddev=width**-0.5)  # 1 once it is scaled
+            options = {"embeddings_initializer": start, "dtype": dtype, "name": name}
+            return built(keras.layers.ReversibleEmbedding(size, width, **options))
+
+        def dense(name: str, features: int, units: int, **options: Any) -> keras.Layer:
+            return built(keras.layers.Dense(units, dtype=dtype, name=name, **options), features)
+
+        def norm(name: str) -> keras.Layer:
+            return built(keras.layers.LayerNormalization(epsilon=1e-5, dtype=dtype, name=name), width)
+
+        def encoder(name: str) -> keras.Layer:
+            forward = LSTM(width // 2, name=f"{name}_forward", **recurrent)
+            backward = LSTM(width - width // 2, go_backwards=True, name=f"{name}_backward", **recurrent)
+            return built(BRNN(forward, backward_layer=backward, name=name), width)
+
+        def decoder(name: str, is_first: bool) -> keras.Layer:
+            if is_first and self.attention:
+                return built(AttentionLSTM(width, attention=self.attention, name=name, **recurrent), width)
+            return built(LSTM(width, name=name, **recurrent), passed)
+
+        if self.tie_embeddings != "all":
+            self.source_embedding = table("source_embedding", self.source_vocabulary_size)
+        self.target_embedding = table("target_embedding", self.target_vocabulary_size)
+        self._dropout = Dropout(self.dropout, dtype=dtype, name="dropout")
+        self.encoder_layers = [encoder(f"encoder_{index}") for index in range(self.num_layers)]
+        if self.attention:
+            self.memory_norm = norm("memory_norm")
+            self.key_dense = dense("key_dense", width, width, use_bias=self.attention == "additive")
+        self.decoder_layers = [decoder(f"decoder_{index}", index == 0) for index in range(self.num_layers)]
+        for layer in (*self.encoder_layers, *self.decoder_layers):
+            _backend.track(self, layer.name, layer)
+        self.readout_dense = dense("readout_dense", passed + width, width, activation="tanh")
+        self.readout_norm = norm("readout_norm")
+        if self.tie_embeddings is None:
+            self.output_dense = dense("output_dense", width, self.target_vocabulary_size)
+
+    def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
+        source, target = self._read(inputs)
+        mask = ops.not_equal(target, 0)
+        logits, _ = self._decode(target, mask, *self._encode(source, training), training)
+        return _masks.attach(_masks.zero_padding(logits, mask), mask)
+
+    def generate(self, sources: Any, *, max_length: int, **options: Any) -> Any:
+        """Decodes greedily, or by beam search or sampling if the options ask for it.
+
+        Args:
+            sources: Ids, (batch, time), or a list of ids for each source. An empty one gives what the decoder
+                writes with nothing to attend to.
+            max_length: The most tokens in an output, the end token included.
+            **options: Those of a `ksl.decoding.Search`'s call, as for `Transformer.generate`.
+
+        Returns:
+            Ids, (batch, max_length): those after the start token, through the end token, then 0. An output
+            without an end token was cut at `max_length`.
+        """
+        return self._search(self._sources(sources), max_length=max_length, **options)
+
+    def _embed(self, name: str, ids: Tensor, training: bool) -> Tensor:
+        shared = name == TARGET or self.tie_embeddings == "all"
+        table = self.target_embedding if shared else self.source_embedding
+        remedy = "Use the ids that this model was made for."
+        ids, outside = _checks.indices(ids, table.input_dim, name, remedy)
+        vectors = _checks.nan_where(outside, table(ids) if table.quantization_mode else look_up(table, ids))
+        return self._dropout(vectors * math.sqrt(self.hidden_dim), training=training)
+
+    def _encode(self, source: Tensor, training: bool = False) -> tuple[States, Named]:
+        """The decoder's first states, and the further arguments of its first layer."""
+        mask, x, states = ops.not_equal(source, 0), self._embed(SOURCE, source, training), []
+        for layer in self.encoder_layers:
+            y, h, c, backward_h, backward_c = layer(x, mask=mask, training=training)
+            states.append([ops.concatenate(pair, axis=-1) for pair in ([h, backward_h], [c, backward_c])])
+            x = x + self._dropout(y, training=training)
+        if not self.attention:
+            return states, {}
+        states[0].append(ops.zeros_like(states[0][0]))  # nothing is read yet
+        memory = self.memory_norm(x)
+        return states, {
+            "context": {"keys": at_once(self.key_dense, memory), "values": memory},
+            "context_mask": mask,
+        }
+
+    def _decode(
+        self, target: Tensor, mask: Tensor | None, states: States, source: Named, training: bool = False
+    ) -> tuple[Tensor, States]:
+        """The logits at each of the target's steps, and the states after the last."""
+        embedded = self._embed(TARGET, target, training)
+        options = {"mask": mask, "training": training}
+        x, *state = self.decoder_layers[0](embedded, initial_state=states[0], **options, **source)
+        x, new_states = self._dropout(x, training=training), [state]
+        for layer, start in zip(self.decoder_layers[1:], states[1:], strict=True):
+            y, *state = layer(x, initial_state=start, **options)
+            h, read = x[..., : self.hidden_dim], x[..., self.hidden_dim :]
+            x = ops.concatenate([h + self._dropout(y, training=training), read], axis=-1)
+            new_states.append(state)
+        return at_once(self._logits, ops.concatenate([x, embedded], axis=-1)), new_states
+
+    def _logits(self, x: Tensor) -> Tensor:
+        x = self.readout_norm(self.readout_dense(x))
+        return self.target_embedding(x, reverse=True) if self.tie_embeddings else self.output_dense(x)
+
+    def _start(self, source: Tensor, max_length: int) -> tuple[States, Named]:
+        return self._encode(source)
+
+    def _step(self, token_ids: Tensor, index: Tensor, states: States, source: Named) -> tuple[Tensor, States]:
+        logits, states = self._decode(token_ids[:, None], None, states, source)
+        return logits[:, 0], states
+
+    def _compile_defaults(self) -> Config:
+        rate = TransformerSchedule(self.hidden_dim, warmup_steps=400)
+        optimizer = keras.optimizers.Adam(rate, beta_2=0.98, epsilon=1e-9, global_clipnorm=1.0)
+        return super()._compile_defaults() | {"optimizer": optimizer}
+
+    def get_config(self) -> Config:
+        own = config_of(self, "num_layers", "hidden_dim", "attention", "tie_embeddings", "dropout")
+        return super().get_config() | own
