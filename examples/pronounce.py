@@ -53,13 +53,11 @@ def load(path: Path) -> keras.Model:
     return saved
 
 
-if args.teacher:  # distillation: the teacher gives each source one target, and more regular ones
+if args.teacher:  # distillation: a teacher's targets are more regular than the data's, and one for each source
     began = time.process_time()
     ids = load(args.teacher).generate(letters.encode(train), max_length=max_length, batch_size=256)
     sources, targets = list(train), sounds.decode(ids[:, :-1])  # the last place is the end token's
-    print(
-        f"The teacher wrote {len(targets)} targets in {(time.process_time() - began) / 60:.1f} CPU-minutes."
-    )
+    print(f"The teacher's targets took {(time.process_time() - began) / 60:.1f} CPU-minutes.")
 
 if args.load:
     model = load(args.load)

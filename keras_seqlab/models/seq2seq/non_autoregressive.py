@@ -201,6 +201,9 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         result = summarize(ids[best], sums[best], self.end_token_id, lambda _: lengths[best])
         return result if return_details else result.token_ids
 
+    def _room_for(self, source_length: int, prefix_length: int) -> int:
+        return self.max_target_length
+
     def _banned(self, suppress_tokens: Any) -> np.ndarray:
         """Flags the ids that the decoder's steps may not hold."""
         size, banned = self.target_vocabulary_size, np.zeros(self.target_vocabulary_size, bool)
