@@ -62,6 +62,7 @@ nav:
   - Transformers:
       - attention.md
       - seq2seq.md
+      - translating.md
   - BERT:
       - text.md
       - languages.md

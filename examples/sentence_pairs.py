@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAX_FILE = 1_000_000_000  # characters
-QUOTED = re.compile(r'"[^"]*(""[^"]*)+"')
+QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 Pair = tuple[str, str]
 
 
@@ -65,8 +65,12 @@ def aligned(first: Path, second: Path, encoding: str) -> Iterator[Pair]:
 
 
 def table(path: Path, args: argparse.Namespace) -> Iterator[Pair]:
-    rows = [(number, [*map(tidy, cells)]) for number, cells in records(path, args.encoding)]
+    text, is_csv = read_text(path, args.encoding), path.name.lower().endswith((".csv", ".csv.gz"))
+    records = comma_separated(text, path) if is_csv else tab_separated(text)
+    rows = [(number, [*map(tidy, cells)]) for number, cells in records]
     rows = [(number, cells) for number, cells in rows if any(cells)]
+    if args.header:  # a title may stand above it
+        rows = rows[next((at for at, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0) :]
     header = rows[0][1] if args.header and rows else None
     columns = args.columns or [1, 2]
     for number, cells in rows:
@@ -80,18 +84,15 @@ def table(path: Path, args: argparse.Namespace) -> Iterator[Pair]:
             yield cells[columns[0] - 1], cells[columns[1] - 1]
 
 
-def records(path: Path, encoding: str) -> Iterator[tuple[int, list[str]]]:
-    """The number and the cells of each line."""
-    text = read_text(path, encoding)
-    if not path.name.lower().removesuffix(".gz").endswith(".csv"):
-        # Spreadsheets quote whole cells and double the marks inside. Any other quotation mark is text.
-        for number, line in enumerate(text.split("\n"), start=1):
-            cells = line.split("\t")
-            yield (
-                number,
-                [cell[1:-1].replace('""', '"') if QUOTED.fullmatch(cell) else cell for cell in cells],
-            )
-        return
+def tab_separated(text: str) -> Iterator[tuple[int, list[str]]]:
+    """The number and the cells of each line. Quotation marks are text, unless all are a spreadsheet's."""
+    rows = [line.split("\t") for line in text.split("\n")]
+    if all(QUOTED.fullmatch(cell.strip()) for cells in rows for cell in cells if '"' in cell):
+        rows = [[cell.strip()[1:-1].replace('""', '"') if '"' in cell else cell for cell in c] for c in rows]
+    return enumerate(rows, start=1)
+
+
+def comma_separated(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     top = [line for line in text[:100_000].split("\n")[:100] if line.strip()]
     # Sentences hold commas too, so the separator is the one that most lines have.
     separator = max("\t;|,", key=lambda mark: sum(mark in re.sub('"[^"]*"', "", line) for line in top))

@@ -66,6 +66,8 @@ if args.dev or args.test:
 # Every file is read first, so that a fault in one shows before the training.
 given = {"train": args.train, "dev": args.dev, "test": args.test}
 pairs = {name: sentence_pairs.read(paths, args) for name, paths in given.items() if paths}
+for name, found in pairs.items():
+    print(f"{name}: {len(found):,} pairs, from {found[0][0][:60]!r} to {found[0][1][:60]!r} and so on")
 texts = sentence_pairs.lines(args.translate[0], args.encoding) if args.translate else []
 
 
@@ -81,7 +83,8 @@ def make_dataset(model: keras.Model, name: str, lengths: int) -> ksl.data.Bucket
         for (source, target), *tokens in zip(pairs[name], *cut, strict=True)
         if max(map(len, tokens)) <= args.max_length and has_words(source) == has_words(target)
     ]
-    print(f"{name}: {len(kept):,} pairs, and {len(pairs[name]) - len(kept):,} one-sided or too long to use")
+    if left_out := len(pairs[name]) - len(kept):
+        print(f"{name}: {left_out:,} pairs are too long or have words on one side only, and are left out")
     if not kept:
         sys.exit("No pair is left. Check the files, or raise --max-length.")
     sources, targets = zip(*kept, strict=True)

@@ -55,6 +55,9 @@ OUTCOMES = {
     "seq2seq.md": lambda names: names["ids"].shape == (2, 5),
     "text.md": lambda names: len(names["label_positions"]) == 3,
     "training-recurrent.md": lambda names: trained(names["model"]),
+    "translating.md": lambda names: (
+        names["translations"] == names["german"][::-2] and names["steered"].startswith("Eine Katze")
+    ),
 }
 
 

@@ -23,6 +23,7 @@ class Transformer(EncoderDecoder):
     `compile()` supplies whatever you leave out of the paper's recipe: cross-entropy with label smoothing over
     the tokens that are not padding, their accuracy, and Adam (0.9, 0.98, 1e-9) on `TransformerSchedule`.
     `make_dataset` makes batches from lists of ids, and `generate` decodes. Id 0 is padding on both sides.
+    For strings, make the model with `from_tokenizer`, and call `translate`.
 
     Args:
         source_vocabulary_size, target_vocabulary_size: The number of ids on each side.
@@ -70,8 +71,9 @@ class Transformer(EncoderDecoder):
             max_length: The most tokens in an output, the end token included.
             use_cache: Keep each step's keys and values. Without them the result is the same, but slower.
             **options: Those of a `ksl.decoding.Search`'s call. For beam search, `num_beams`, `n_best` and
-                `length_penalty`; for sampling, `temperature`, `top_k`, `top_p` and `seed`; and `batch_size`
-                and `return_details`.
+                `length_penalty`; for sampling, `temperature`, `top_k`, `top_p` and `seed`; to constrain the
+                output, `prefix`, `suppress_tokens`, `bad_words_ids` and `no_repeat_ngram_size`; and
+                `batch_size` and `return_details`.
 
         Returns:
             Ids, (batch, max_length): those after the start token, through the end token, then 0. A row
