@@ -53,7 +53,7 @@ def load(path: Path) -> keras.Model:
     return saved
 
 
-if args.teacher:  # distillation: a teacher's targets are more regular than the data's, and one for each source
+if args.teacher:  # distillation: a teacher's targets are more regular than the data's
     began = time.process_time()
     ids = load(args.teacher).generate(letters.encode(train), max_length=max_length, batch_size=256)
     sources, targets = list(train), sounds.decode(ids[:, :-1])  # the last place is the end token's
