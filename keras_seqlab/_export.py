@@ -14,7 +14,7 @@ from keras_seqlab import _backend
 from keras_seqlab._internals import Export
 from keras_seqlab._types import Tensor
 
-_ROUTE = (
+ROUTE = (
     'Call `model.save("model.keras")`. Then, in a process with KERAS_BACKEND=tensorflow, import '
     "keras_seqlab, load the file with `keras.saving.load_model` and export it there."
 )
@@ -35,7 +35,7 @@ def check_format(layer: keras.Layer, format: str, fixed_length: bool) -> None:
             "and make its `initial_state` an input of the model."
         )
     if fault := _backend.export_fault(export):
-        raise ValueError(f"{owner} cannot be exported {fault}. {_ROUTE}")
+        raise ValueError(f"{owner} cannot be exported {fault}. {ROUTE}")
     if format == "onnx" and layer.compute_dtype == "bfloat16":
         raise ValueError(
             f"{owner} computes in bfloat16, and ONNX Runtime could not load the export. Build the same model "

@@ -80,6 +80,16 @@ def export_on_the_stack() -> Export | None:
     return Export(name, all(shape is not None and None not in tuple(shape)[1:] for shape in shapes))
 
 
+def is_exporting_onnx_by_keras(least_opset: int) -> bool:
+    """Whether `model.export` is writing ONNX, and was not asked for an older set of operators."""
+    return any(
+        (frame.f_locals.get("opset_version") or least_opset) >= least_opset
+        for frame, _ in traceback.walk_stack(None)
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        == (f"{_KERAS_EXPORTERS}onnx", "export_onnx")
+    )
+
+
 def is_called_from(package: str) -> bool:
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return any(str(module).startswith(package) for module in callers)

@@ -22,11 +22,13 @@ from keras_seqlab._types import (
     Named,
     Nested,
     ScanStep,
+    Shape,
     Tensor,
 )
 
 COMPILES_EACH_SHAPE = True
 COMPILES_CUDNN = True  # whether a model that calls it can still have `jit_compile=True`
+HAS_CONVERTERS = False  # to ONNX and LiteRT, for any function
 KEEPS_RAGGED_TARGETS = False  # whether `fit` hands them to the loss as they are, and not filled with zeros
 
 
@@ -407,3 +409,32 @@ def may_reach_tf2onnx() -> bool:
 def export_options(format: str, shapes: dict[str, str]) -> dict[str, Any]:
     """Further arguments of `export`, for inputs whose free axes are named in `shapes`."""
     return {}
+
+
+def writes_onnx_operators() -> bool:
+    """Whether this call is being traced for an export that takes `onnx_operator`."""
+    return False
+
+
+def onnx_operator(
+    kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[tuple[Shape, str]], **attributes: Any
+) -> list[Tensor]:
+    """The outputs of an ONNX operator, with these shapes and dtypes. They have values in the file only."""
+    raise NotImplementedError
+
+
+def prepare_tf2onnx() -> None:
+    """Teaches `tf2onnx` the operations that it lacks. Only with `HAS_CONVERTERS`, like the next two."""
+    raise NotImplementedError
+
+
+def function_to_onnx(function: Callable[[Named], Named], inputs: dict[str, keras.InputSpec]) -> Any:
+    """An `onnx.ModelProto` whose inputs and outputs have the names of the function's."""
+    raise NotImplementedError
+
+
+def functions_to_litert(
+    functions: dict[str, tuple[Callable[[Named], Named], dict[str, keras.InputSpec]]], int8: bool
+) -> bytes:
+    """A LiteRT file of built-in operators, with a signature for each function. They may read no variable."""
+    raise NotImplementedError

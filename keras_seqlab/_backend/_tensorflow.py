@@ -14,6 +14,13 @@ from tensorflow.python.ops.gradients_util import (
 )
 
 from keras_seqlab._backend._eager import python_scan
+from keras_seqlab._backend._tensorflow_exports import (  # noqa: F401
+    function_to_onnx,
+    functions_to_litert,
+    onnx_operator,
+    prepare_tf2onnx,
+    writes_onnx_operators,
+)
 from keras_seqlab._backend._tensorflow_shortcuts import (  # noqa: F401
     call_host,
     custom_gradient,
@@ -26,6 +33,7 @@ from keras_seqlab._internals import Export, export_on_the_stack, is_called_from
 from keras_seqlab._types import AdamStep, Backward, Forward, Function, Named, Nested, ScanStep, Tensor
 
 COMPILES_CUDNN = False
+HAS_CONVERTERS = True
 KEEPS_RAGGED_TARGETS = True
 
 

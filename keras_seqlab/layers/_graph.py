@@ -66,14 +66,14 @@ class Graph:
         self.calls: list[Call] = []
         self.outputs = self._open(self._function, self.inputs, [None] * len(self.inputs))
 
+    @property
+    def input_names(self) -> list[str]:
+        structure = self._function.input
+        return sorted(structure) if isinstance(structure, dict) else [x.name for x in self._function.inputs]
+
     def flatten_inputs(self, x: Nested) -> list[Any]:
         """The leaves of `x` in the order of `inputs`."""
-        structure = self._function.input
-        names = (
-            sorted(structure)
-            if isinstance(structure, dict)
-            else [each.name for each in self._function.inputs]
-        )
+        names = self.input_names
         if isinstance(x, dict) and set(names) <= set(x):
             x = [x[name] for name in names]
         elif isinstance(x, dict):

@@ -78,7 +78,7 @@ class Plan:
     """
 
     def __init__(self, model: keras.Model, per_step: Collection[keras.Layer]) -> None:
-        self.name, self.graph = model.name, Graph(model)
+        self.name, self.graph, self.variables = model.name, Graph(model), model.variables
         self.kinds: dict[Slot, Steps | Whole] = _kinds_of_inputs(self.graph.inputs)
         self.specs: Specs = {}
         self.flushes = False
@@ -93,7 +93,7 @@ class Plan:
             )
         for call in self._calls:
             self._add(call)
-        self.compiled = _backend.compiled_reader(self.run, model.variables)
+        self.compiled = _backend.compiled_reader(self.run, self.variables)
 
     def is_sequence(self, slot: Slot) -> bool:
         return isinstance(self.kinds[slot], Steps)

@@ -9,8 +9,10 @@ import numpy as np
 from keras import ops
 
 from keras_seqlab import _backend, _host, _internals
+from keras_seqlab._files import PathLike
 from keras_seqlab._types import Named, Nested, Tensor
 from keras_seqlab.layers._graph import Slot
+from keras_seqlab.models.stream import exporting
 from keras_seqlab.models.stream.plan import Output, Plan
 
 _PLANNING = threading.Lock()
@@ -89,6 +91,29 @@ class Stream:
             self._state = None
         elif self._state is not None:
             self.finish(rows)
+
+    def export(
+        self, path: PathLike, format: str | None = None, *, quantize: str | None = None, batch_size: int = 1
+    ) -> None:
+        """Writes one step of the stream for ONNX Runtime or LiteRT. It needs the TensorFlow backend.
+
+        The file takes the model's inputs by name, each sequence as (batch_size, 1, ...), and each state, such
+        as `lstm_hidden`. It returns `output`, or the keys of the model's dictionary, and each next state,
+        such as `next_lstm_hidden`. All states start at zero: ONNX lists them in the metadata `initial_state`,
+        and LiteRT returns them from a signature of that name, beside the signature `step`.
+
+        An output that does not come at every step has a flag, such as `output_ready`. With `Subsample`, two
+        more inputs hold a boolean for each sequence: `is_present`, whether it has a step, and `is_final`,
+        whether it ends here, as in `finish`.
+
+        Args:
+            path: The file to write.
+            format: "onnx", which needs the extra `keras-seqlab[onnx]`, or "litert", which uses built-in
+                operators only. By default, that of the suffix `.onnx` or `.tflite`.
+            quantize: "int8" stores the matrices as 8-bit integers. Inputs, outputs and states do not change.
+            batch_size: The number of sequences that a step takes.
+        """
+        exporting.export(self._plan, path, format, quantize, batch_size)
 
     def _chosen(self, rows: Any) -> np.ndarray:
         size = len(self._latest[0])
