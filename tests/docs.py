@@ -18,5 +18,6 @@ def run_blocks(*blocks, **given):
     return names
 
 
-CUSTOM_CELL = code_blocks("custom-cell.md")[0]
-MinimalGatedUnit = run_blocks(CUSTOM_CELL)["MinimalGatedUnit"]
+CUSTOM_CELL = "".join(block for block in code_blocks("custom-cell.md") if "\nclass " in block)
+_CELLS = run_blocks(CUSTOM_CELL)
+MinimalGatedUnit, AttentiveRNN = _CELLS["MinimalGatedUnit"], _CELLS["AttentiveRNN"]

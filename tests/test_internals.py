@@ -270,3 +270,17 @@ def test_batches_done():
     for _ in range(3):
         optimizer.apply([keras.ops.ones((1,))], [weight])
     assert _internals.batches_done(keras.optimizers.LossScaleOptimizer(optimizer)) == 3
+
+
+def test_build_from_first_shape():
+    class Pair(keras.Layer):
+        def build(self, first_shape, second_shape=None):
+            self.shapes = first_shape, second_shape
+
+        def call(self, x, y):
+            return x + y
+
+    layer = Pair()
+    _internals.build_from_first_shape(layer)
+    layer(np.ones((2, 3)), np.ones((2, 1)))
+    assert tuple(layer.shapes) == ((2, 3), None)

@@ -114,6 +114,21 @@ def minimal_gated_unit(weights, xs, *, bias=True, state=None):
     return np.array(hs)[1:], (hs[-1],)
 
 
+def softmax(scores):
+    powers = np.exp(scores - scores.max(initial=-np.inf))
+    return powers / powers.sum()
+
+
+def attentive(weights, xs, *, memory, state=None):
+    """`memory` is unpadded too, and may be empty."""
+    w, u, r, k, q, v, b = weights
+    hs = [np.zeros(len(u)) if state is None else state[0]]
+    for x in xs:
+        alignment = softmax(np.array([v @ np.tanh(m @ k + hs[-1] @ q) for m in memory]))
+        hs.append(np.tanh(x @ w + hs[-1] @ u + alignment @ memory @ r + b))
+    return np.array(hs)[1:], (hs[-1],)
+
+
 def clockwork(weights, xs, *, periods, bias=True, state=None):
     kernel, *blocks, b = weights if bias else (*weights, np.zeros(weights[0].shape[1]))
     h, clock = (np.zeros(len(b)), 0) if state is None else state
@@ -186,6 +201,47 @@ def bidirectional(cell, weights, xs):
     """The forward and the backward outputs, both in the input's order."""
     half = len(weights) // 2
     return cell(weights[:half], xs)[0], cell(weights[half:], xs[::-1])[0][::-1]
+
+
+def seq2seq(model, source, target):
+    """The logits of a `RecurrentSeq2Seq` for unpadded ids, and its attention weights at each step."""
+    width, tied, attention = model.hidden_dim, model.tie_embeddings, model.attention
+    weights = iter([weight.astype("float64") for weight in model.get_weights()])
+
+    def take(count):
+        return [next(weights) for _ in range(count)]
+
+    def norm(x, gain, offset):
+        return standardize(x, 1e-5) * gain + offset
+
+    tables = take(1 if tied == "all" else 2)
+    x, embedded, starts = tables[0][source] * width**0.5, tables[-1][target] * width**0.5, []
+    for _ in range(model.num_layers):
+        (forward, ends), (backward, beginnings) = lstm(take(3), x), lstm(take(3), x[::-1])
+        starts.append([np.hstack(pair) for pair in zip(ends, beginnings, strict=True)])
+        x = x + np.hstack([forward, backward[::-1]])
+
+    reads, alignments = np.zeros((len(target), width if attention else 0)), []
+    if attention:
+        memory = norm(x, *take(2))
+        keys = memory @ next(weights) + (next(weights) if attention == "additive" else 0)
+        (kernel, recurrent, bias), scoring = take(3), take(2 * (attention == "additive"))
+        (h, c), read, hs = starts[0], np.zeros(width), np.zeros((len(target), width))
+        for t, token in enumerate(embedded):
+            h, c = lstm_update(token @ kernel + h @ recurrent[:width] + read @ recurrent[width:] + bias, c)
+            scores = np.tanh(keys + h @ scoring[0]) @ scoring[1][:, 0] if scoring else keys @ h / width**0.5
+            alignments.append(softmax(scores))
+            hs[t] = h
+            reads[t] = read = alignments[-1] @ memory
+    else:
+        hs = lstm(take(3), embedded, state=starts[0])[0]
+    for start in starts[1:]:
+        hs = hs + lstm(take(3), np.hstack([hs, reads]), state=start)[0]
+
+    y = norm(np.tanh(np.hstack([hs, reads, embedded]) @ next(weights) + next(weights)), *take(2))
+    logits = y @ tables[-1].T if tied else y @ next(weights) + next(weights)
+    assert next(weights, None) is None
+    return logits, np.array(alignments)
 
 
 def same_convolution(weights, xs, stride):

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import reprlib
+import warnings
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ class Context:
 
     values: Nested
     masks: Nested
+    is_masked: bool  # False where all the masks were made up
     reads: set[str] = dataclasses.field(default_factory=set)
 
     def read(self, name: str) -> Nested:
@@ -38,12 +40,16 @@ def received(layer: keras.Layer, sequences: Tensor, context: Nested, context_mas
             f"`context` of {owner} must be a tensor, or a tuple or dictionary of tensors. Received: "
             f"{reprlib.repr(context)}"
         )
-    pairs = [
-        _with_mask(owner, sequences, tensor, mask, layer.compute_dtype)
+    given = [
+        _masks.attached_to(tensor) if mask is None else ops.convert_to_tensor(mask)
         for tensor, mask in zip(tensors, _mask_for_each(owner, context, context_mask), strict=True)
     ]
+    pairs = [
+        _with_mask(owner, sequences, tensor, mask, layer.compute_dtype)
+        for tensor, mask in zip(tensors, given, strict=True)
+    ]
     values, masks = (tree.pack_sequence_as(context, parts) for parts in zip(*pairs, strict=True))
-    return Context(values, masks)
+    return Context(values, masks, any(mask is not None for mask in given))
 
 
 def _mask_for_each(owner: str, context: Nested, masks: Nested) -> list[Tensor | None]:
@@ -61,7 +67,6 @@ def _mask_for_each(owner: str, context: Nested, masks: Nested) -> list[Tensor | 
 
 
 def _with_mask(owner: str, sequences: Tensor, tensor: Tensor, mask: Any, dtype: str) -> tuple[Tensor, Tensor]:
-    mask = _masks.attached_to(tensor) if mask is None else ops.convert_to_tensor(mask)
     tensor = ops.convert_to_tensor(tensor)
     tensor = ops.cast(tensor, dtype) if keras.backend.is_float_dtype(tensor.dtype) else tensor
     shape, message = tuple(tensor.shape), f"`context` of {owner} needs the batch size of the sequences"
@@ -83,10 +88,20 @@ def _with_mask(owner: str, sequences: Tensor, tensor: Tensor, mask: Any, dtype: 
 
 def check_read(layer: Any, context: Context | None) -> None:
     """For use after the loop, which has called or traced `step` at least once on every backend."""
-    if context is not None and "context" not in context.reads:
+    if context is None:
+        return
+    owner = f"{type(layer).__name__} '{layer.name}'"
+    if "context" not in context.reads:
         raise ValueError(
-            f"{type(layer).__name__} '{layer.name}' was given a `context`, and its cell never reads "
-            "`cell.context`, so it would have no effect. Leave it out, or read it in a subclass's `step`."
+            f"{owner} was given a `context`, and its cell never reads `cell.context`, so it would have no "
+            "effect. Leave it out, or read it in a subclass's `step`."
+        )
+    if context.is_masked and "context_mask" not in context.reads:
+        warnings.warn(
+            f"The `context` of {owner} has a mask, and its cell never reads `cell.context_mask`. The cell "
+            "sees zeros at the padding, which would still count in a softmax or a mean. Keep them out, as in "
+            "`ops.where(cell.context_mask, scores, -1e9)`.",
+            stacklevel=2,
         )
 
 

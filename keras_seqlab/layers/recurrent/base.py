@@ -422,7 +422,8 @@ class Recurrent(keras.Layer):
             )
         if self._built_for_context is not None:
             _context.check_widths(self, given.values, self._built_for_context)
-        projected = _context.Context(self.project_context(given.values, cell), given.masks)
+        values = self.project_context(given.values, cell)
+        projected = dataclasses.replace(given, values=values, reads=given.reads - {"context"})
         return dataclasses.replace(cell, _context=projected)
 
     def _start(self, sequences: Tensor, given: Sequence[Tensor] | None, weights: dict[str, Tensor]) -> State:

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_seqlab import layers
 from tests.contract.cases.case import Case
-from tests.docs import CUSTOM_CELL, MinimalGatedUnit
+from tests.docs import CUSTOM_CELL, AttentiveRNN, MinimalGatedUnit
 from tests.reference import recurrent
 
 
@@ -42,6 +42,20 @@ def subsample_case(factor, mode):
     )
 
 
+def attention_case(make, reference, **options):
+    """The memory is the same sequence in pairs of steps, so it has its own length, width and mask."""
+
+    def with_memory(weights, xs):
+        return reference(
+            partial(recurrent.attentive, memory=recurrent.subsample(xs, 2, "stack")), weights, xs
+        )
+
+    def call(layer, x):
+        return layer(x, context=layers.Subsample(2, mode="stack")(x))
+
+    return Case(make, with_memory, call, definition=CUSTOM_CELL, **options)
+
+
 CASES = {
     "coupled_peephole_last_learned_start": Case(
         lambda: layers.CoupledLSTM(3, peepholes=True, learn_initial_state=True),
@@ -70,6 +84,9 @@ CASES = {
     "grid": cell_case(layers.GridLSTM, recurrent.grid, depth=2, tied=True),
     "documented_cell": dataclasses.replace(
         cell_case(MinimalGatedUnit, recurrent.minimal_gated_unit), definition=CUSTOM_CELL
+    ),
+    "documented_attention": attention_case(
+        lambda: AttentiveRNN(3, return_sequences=True), lambda cell, weights, xs: cell(weights, xs)[0]
     ),
     # The noise takes its whole path in training, and is too faint to show.
     "weight_noise": Case(
@@ -122,6 +139,13 @@ FURTHER_CASES = {
     "brnn_simple": brnn_case(layers.SimpleRNN, recurrent.simple),
     "brnn_noisy_gru": brnn_case(
         lambda *args, **options: layers.WeightNoise(layers.GRU(*args, **options), stddev=1e-9), recurrent.gru
+    ),
+    "brnn_noisy_attention": attention_case(
+        lambda: layers.BRNN(layers.WeightNoise(AttentiveRNN(2, return_sequences=True), stddev=1e-9)),
+        lambda *arguments: np.hstack(recurrent.bidirectional(*arguments)),
+    ),
+    "attention_backwards_last": attention_case(
+        lambda: AttentiveRNN(3, go_backwards=True), lambda cell, weights, xs: cell(weights, xs[::-1])[0][-1]
     ),
     "brnn_clockwork": brnn_case(
         partial(layers.ClockworkRNN, periods=(1, 2)), partial(recurrent.clockwork, periods=(1, 2))
