@@ -171,3 +171,15 @@ def test_the_import_needs_neither_matplotlib_nor_scipy_optimize():
     run_python(
         "-c", f"import sys, keras; LAZY = 'matplotlib', 'scipy.optimize'; {block}; import keras_seqlab"
     )
+
+
+def test_alignment():
+    weights, target = np.abs(normal(5, 5)), list("vwxyz")
+    ax = plots.alignment(ksl.models.Alignment(weights, TOKENS, target))
+    assert_close(drawn(ax), weights)
+    assert (texts(ax.get_xticklabels()), texts(ax.get_yticklabels())) == (SHOWN, target)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("source", "target")
+    with pytest.raises(ValueError, match="pass one entry"):
+        plots.alignment([(weights, TOKENS, target)] * 3)
+    with pytest.raises(ValueError, match=r"shape \(5, 5\) for 4 target and 5 source"):
+        plots.alignment((weights, TOKENS, target[1:]))

@@ -1,13 +1,18 @@
-"""Attention weights, head by head."""
+"""Attention weights, head by head or between a source and its translation."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_seqlab._types import Tensor
 from keras_seqlab.plots import _axes, _steps
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def attention(
@@ -62,3 +67,32 @@ def attention(
         keys.label(panel.xaxis)
     panels[-1].figure.colorbar(image, ax=[*panels], label="attention weight", pad=0.02)
     return panels
+
+
+def alignment(alignment: tuple[Tensor, Any, Any], *, ax: Axes | None = None) -> Axes:
+    """Draws which source tokens a decoder attended to, with a line for each token that it wrote.
+
+    Args:
+        alignment: One result of `RecurrentSeq2Seq.align`, or any such tuple: the weights,
+            (target length, source length), the source's tokens and the target's.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Example:
+        >>> ax = ksl.plots.alignment((np.eye(2), ["a", "dog"], ["ein", "Hund"]))
+        >>> [label.get_text() for label in ax.get_xticklabels()]
+        ['a', 'dog']
+    """
+    if not isinstance(alignment, tuple) or len(alignment) != 3:
+        raise ValueError(
+            "`alignment` must be a tuple of the weights, the source's tokens and the target's. Received a "
+            f"{type(alignment).__name__}. Of the list that `align` returns, pass one entry."
+        )
+    weights, source, target = _steps.as_array(alignment[0]), *alignment[1:]
+    if weights.shape != (len(target), len(source)) or not weights.size:
+        raise ValueError(
+            "An alignment needs weights of shape (target length, source length), and a token or more on each "
+            f"side. Received shape {weights.shape} for {len(target)} target and {len(source)} source tokens."
+        )
+    (panel,) = attention(weights[None], tokens=target, key_tokens=source, ax=ax)
+    panel.set(title="", xlabel="source", ylabel="target")
+    return panel

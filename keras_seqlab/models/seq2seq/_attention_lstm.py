@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_seqlab._types import Config, Nested, Tensor
+from keras_seqlab._types import Config, Tensor
 from keras_seqlab.layers import Recurrent
 from keras_seqlab.layers.recurrent._loops import State
 from keras_seqlab.layers.recurrent.cell import Cell
@@ -52,13 +52,13 @@ class AttentionLSTM(Recurrent):
         # An empty source gets even weights on its zeros, where minus infinity would give NaN.
         scores = ops.where(cell.context_mask["keys"], self._scores(h, cell.context["keys"], cell), -1e30)
         weights = cell.gate("alignment", scores, _softmax)
-        read = ops.sum(weights[:, :, None] * cell.context["values"], axis=1)
+        read = (weights[:, None] @ cell.context["values"])[:, 0]
         return ops.concatenate([h, read], axis=-1), (h, c, read)
 
-    def _scores(self, h: Tensor, keys: Nested, cell: Cell) -> Tensor:
+    def _scores(self, h: Tensor, keys: Tensor, cell: Cell) -> Tensor:
         if self.attention == "dot":
-            return ops.sum(h[:, None] * keys, axis=-1) * self.units**-0.5
-        return ops.sum(ops.tanh((h @ cell.query_kernel)[:, None] + keys) * cell.score_kernel[:, 0], axis=-1)
+            return (keys @ h[..., None])[..., 0] * self.units**-0.5
+        return (ops.tanh((h @ cell.query_kernel)[:, None] + keys) @ cell.score_kernel)[..., 0]
 
     def get_config(self) -> Config:
         return super().get_config() | {"attention": self.attention}

@@ -1,15 +1,18 @@
 """A recurrent encoder and decoder, joined by attention (Bahdanau et al. 2015, Luong et al. 2015)."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_seqlab import _backend, _checks, _limits, _masks
 from keras_seqlab._config import config_of, register
 from keras_seqlab._types import Config, Named, Tensor
+from keras_seqlab.data import Tokenizer
+from keras_seqlab.decoding._runner import Runner
 from keras_seqlab.decoding.search import PaddedSearch
 from keras_seqlab.layers import BRNN, LSTM
 from keras_seqlab.layers.transformer._dropout import Dropout
@@ -19,6 +22,20 @@ from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq
 from keras_seqlab.optimizers import TransformerSchedule
 
 States = list[list[Tensor]]  # those of each decoder layer
+
+
+class Alignment(NamedTuple):
+    """Where a decoder looked while it wrote one target. `ksl.plots.alignment` draws it.
+
+    Attributes:
+        weights: (target length, source length). The attention for each target token sums to 1.
+        source, target: The tokens, as text if there was a tokenizer and else as ids. The target's last is the
+            end token.
+    """
+
+    weights: np.ndarray
+    source: list
+    target: list
 
 
 @register
@@ -102,6 +119,7 @@ class RecurrentSeq2Seq(Seq2Seq):
         self._make_layers()
         ids = {"start_token_id": self.start_token_id, "end_token_id": self.end_token_id}
         self._search = PaddedSearch(self._start, self._step, model=self, from_logits=True, **ids)
+        self._align = Runner(self._attention_weights, self, pads_freely=False)
         self.build()
 
     def _make_layers(self) -> None:
@@ -171,6 +189,50 @@ class RecurrentSeq2Seq(Seq2Seq):
         """
         return self._search(self._sources(sources), max_length=max_length, **options)
 
+    def align(
+        self, sources: Iterable[Any], targets: Iterable[Any], tokenizer: Tokenizer | None = None
+    ) -> Any:
+        """The attention weights with which the model would write each target, such as its own output.
+
+        Args:
+            sources, targets, tokenizer: As for `make_dataset`. Two lone strings give a lone result.
+
+        Returns:
+            An `Alignment` for each pair, in order and without padding.
+
+        Example:
+            >>> model = ksl.models.RecurrentSeq2Seq(9, 7, num_layers=1, hidden_dim=8)
+            >>> (alignment,) = model.align([[3, 4, 5, 8]], [[6, 5]])
+            >>> alignment.weights.shape, alignment.target
+            ((3, 4), [6, 5, 2])
+        """
+        if not self.attention:
+            raise ValueError(
+                "This model has `attention=None`, so it aligns nothing. Use 'additive' or 'dot'."
+            )
+        if isinstance(sources, str) and isinstance(targets, str):
+            return self.align([sources], [targets], tokenizer)[0]
+        data = self.make_dataset(sources, targets, tokenizer, batch_size=64, shuffle=False)
+
+        def tokens(ids: np.ndarray) -> list:
+            return [
+                each if tokenizer is None else tokenizer.decode([each]) for each in ids[ids != 0].tolist()
+            ]
+
+        alignments = []
+        for index in range(len(data)):
+            inputs, labels = data[index]
+            found = self._align(inputs, None, lambda _: {})["weights"]
+            for weights, source, target in zip(found, inputs[SOURCE], labels, strict=True):
+                real = np.ix_(target != 0, source != 0)
+                alignments.append(Alignment(weights[real], tokens(source), tokens(target)))
+        return alignments
+
+    def _attention_weights(self, inputs: Named, _: Named) -> Named:
+        states, source = self._encode(inputs[SOURCE])
+        trace = self.decoder_layers[0].trace(self._embed(TARGET, inputs[TARGET], False), states[0], **source)
+        return {"weights": ops.cast(trace["alignment"], "float32")}
+
     def _embed(self, name: str, ids: Tensor, training: bool) -> Tensor:
         shared = name == TARGET or self.tie_embeddings == "all"
         table = self.target_embedding if shared else self.source_embedding
@@ -208,11 +270,15 @@ class RecurrentSeq2Seq(Seq2Seq):
             h, read = x[..., : self.hidden_dim], x[..., self.hidden_dim :]
             x = ops.concatenate([h + self._dropout(y, training=training), read], axis=-1)
             new_states.append(state)
-        return at_once(self._logits, ops.concatenate([x, embedded], axis=-1)), new_states
+        return self._logits(ops.concatenate([x, embedded], axis=-1)), new_states
 
     def _logits(self, x: Tensor) -> Tensor:
-        x = self.readout_norm(self.readout_dense(x))
-        return self.target_embedding(x, reverse=True) if self.tie_embeddings else self.output_dense(x)
+        x = self.readout_norm(at_once(self.readout_dense, x))
+        steps = ops.reshape(x, (-1, self.hidden_dim))  # XLA is far slower with a third axis, even of size 1
+        logits = (
+            self.target_embedding(steps, reverse=True) if self.tie_embeddings else self.output_dense(steps)
+        )
+        return ops.reshape(logits, (*ops.shape(x)[:2], self.target_vocabulary_size))
 
     def _start(self, source: Tensor, max_length: int) -> tuple[States, Named]:
         return self._encode(source)
