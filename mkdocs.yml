@@ -55,6 +55,7 @@ nav:
       - training-recurrent.md
       - custom-cell.md
       - labelling.md
+      - transcribing.md
       - batches.md
       - gradients.md
       - optimizers.md
@@ -75,6 +76,7 @@ nav:
   - In production:
       - scaling.md
       - export.md
+      - streaming.md
       - performance.md
       - compatibility.md
   - API:

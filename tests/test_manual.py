@@ -54,6 +54,7 @@ OUTCOMES = {
     "scaling.md": lambda names: trained(names["model"]),
     "seq2seq.md": lambda names: names["ids"].shape == (2, 5),
     "text.md": lambda names: len(names["label_positions"]) == 3,
+    "transcribing.md": lambda names: names["result"].text == "cat at" and len(names["spans"]) == 6,
     "training-recurrent.md": lambda names: trained(names["model"]),
     "translating.md": lambda names: (
         names["translations"] == names["german"][::-2] and names["steered"].startswith("Eine Katze")
@@ -63,7 +64,7 @@ OUTCOMES = {
 
 def test_no_page_with_code_is_left_out():
     with_code = {page.name for page in (ROOT / "docs").glob("*.md") if code_blocks(page.name)}
-    assert with_code - set(OUTCOMES) == {"export.md"}  # test_export.py gives its blocks to their backends
+    assert with_code - set(OUTCOMES) == {"export.md", "streaming.md"}  # their blocks need certain backends
 
 
 @pytest.mark.filterwarnings("ignore:.*(start fresh|go unused)")

@@ -1,13 +1,14 @@
 """Reading labels off a CTC model's frames."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_seqlab import _blank, _checks, _limits, _probabilities
-from keras_seqlab.decoding._rows import Rows
+from keras_seqlab import _checks, _limits
+from keras_seqlab.decoding._ctc import paths
+from keras_seqlab.decoding._ctc.beam import Beam, check_n_best
+from keras_seqlab.decoding._ctc.frames import log_probabilities
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ def ctc_greedy(
         ([[1, 1]], [0, 3])
     """
     results = []
-    for row, ids in _log_probabilities(logits, mask, from_logits, blank_index):
+    for row, ids in log_probabilities(logits, mask, from_logits, blank_index):
         path = row.argmax(axis=1)
         frames = np.flatnonzero((path != 0) & (np.diff(path, prepend=0) != 0))
         results.append(Hypothesis(ids[path[frames]].tolist(), frames.tolist(), float(row.max(axis=1).sum())))
@@ -67,6 +68,8 @@ def ctc_beam_search(
 ) -> list:
     """Prefix beam search (Hannun et al. 2014): it sums each labelling's probability over its alignments.
 
+    Time and memory are linear in the frames. For text, and to search among words, use `CTCDecoder`.
+
     Args:
         logits, mask, from_logits, blank_index, return_details: As for `ctc_greedy`.
         num_beams: How many prefixes survive each frame.
@@ -81,87 +84,18 @@ def ctc_beam_search(
         0.64
     """
     num_beams = _checks.count("num_beams", num_beams)
-    if n_best is not None and _checks.count("n_best", n_best) > num_beams:
-        raise ValueError(f"`n_best` is {n_best}, but only {num_beams} prefixes survive. Raise `num_beams`.")
+    check_n_best(n_best, num_beams)
     results = []
-    for row, ids in _log_probabilities(logits, mask, from_logits, blank_index):
+    for row, ids in log_probabilities(logits, mask, from_logits, blank_index):
         _limits.check_batch(num_beams=num_beams, labels=row.shape[1])
-        found = [
-            Hypothesis(ids[labels].tolist(), _start_frames(row, labels), score)
-            if return_details
-            else ids[labels].tolist()
-            for labels, score in _search(row, num_beams)[: n_best or 1]
-        ]
+        beam, found = Beam(num_beams), list[Any]()
+        beam.advance(row)
+        for prefix, score in zip(beam.prefixes[: n_best or 1], beam.log_probabilities, strict=False):
+            labels, found_at = prefix.unwind()
+            if return_details:
+                starts = paths.best_spans(row, paths.states_of(labels), found_at)[:, 0]
+                found.append(Hypothesis(ids[labels].tolist(), starts.tolist(), score))
+            else:
+                found.append(ids[labels].tolist())
         results.append(found if n_best else found[0])
     return results
-
-
-def _log_probabilities(
-    logits: Any, mask: Any, from_logits: bool | None, blank_index: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each row's real frames with the blank moved to column 0, and the id of each column."""
-    rows = Rows("logits", logits, mask, ("classes",))
-    are_probabilities = not _probabilities.option(from_logits) and all(
-        map(_probabilities.found_in_array, rows)
-    )
-    if from_logits is not None and not from_logits and not are_probabilities:
-        raise ValueError(_probabilities.NOT_PROBABILITIES)
-    for index, row in enumerate(rows):
-        ids = np.argsort(np.arange(row.shape[1]) != _blank.among(blank_index, row.shape[1]), kind="stable")
-        with np.errstate(divide="ignore"):
-            row = np.log(row[:, ids]) if are_probabilities else row[:, ids]
-        if np.isneginf(row).all(axis=1).any():
-            raise ValueError(f"Row {index} of `logits` rules out every class in a frame. Mask that frame.")
-        row = row - row.max(axis=1, keepdims=True)
-        yield row - np.log(np.exp(row).sum(axis=1, keepdims=True)), ids
-
-
-def _search(row: np.ndarray, num_beams: int) -> list[tuple[list[int], float]]:
-    """The surviving prefixes and their log-probabilities, best first."""
-    prefixes: list[tuple[int, ...]] = [()]
-    on_blank, on_label = np.zeros(1), np.full(1, -np.inf)  # by how a prefix's alignments end
-    for frame in row:
-        last = np.array([prefix[-1] if prefix else 0 for prefix in prefixes])
-        total = np.logaddexp(on_blank, on_label)
-        grown = total[:, None] + frame
-        grown[np.arange(len(last)), last] = on_blank + frame[last]  # only a blank separates equal labels
-        on_blank, on_label = total + frame[0], on_label + frame[last]
-
-        places = {prefix: place for place, prefix in enumerate(prefixes)}
-        for place, prefix in enumerate(prefixes):
-            if prefix and (parent := places.get(prefix[:-1])) is not None:
-                on_label[place] = np.logaddexp(on_label[place], grown[parent, prefix[-1]])
-                grown[parent, prefix[-1]] = -np.inf
-        grown[:, 0] = np.logaddexp(on_blank, on_label)  # growing by a blank is staying as it is
-
-        costs = -grown.ravel()
-        kept = np.argpartition(costs, min(num_beams, len(costs)) - 1)[:num_beams]
-        kept = kept[np.lexsort((kept, costs[kept]))]
-        beams, labels = np.divmod(kept[costs[kept] < np.inf], len(frame))
-        prefixes = [
-            (*prefixes[beam], label) if label else prefixes[beam]
-            for beam, label in zip(beams.tolist(), labels.tolist(), strict=True)
-        ]
-        on_label = np.where(labels == 0, on_label[beams], grown[beams, labels])
-        on_blank = np.where(labels == 0, on_blank[beams], -np.inf)
-    return list(zip(map(list, prefixes), np.logaddexp(on_blank, on_label).tolist(), strict=True))
-
-
-def _start_frames(row: np.ndarray, labels: list[int]) -> list[int]:
-    """Where each label starts in the most probable alignment."""
-    if not labels:
-        return []
-    states = np.zeros(2 * len(labels) + 1, int)  # a blank before, between and after the labels
-    states[1::2] = labels
-    skip = np.where(states[2:] == states[:-2], -np.inf, 0)
-    best = np.where(np.arange(len(states)) == 0, 0, -np.inf)
-    advances = np.zeros((len(row), len(states)), np.int8)
-    for frame, advance in zip(row, advances, strict=True):
-        sources = np.full((3, len(states)), -np.inf)
-        sources[0], sources[1, 1:], sources[2, 2:] = best, best[:-1], best[:-2] + skip
-        advance[:], best = sources.argmax(axis=0), sources.max(axis=0) + frame[states]
-
-    path = [len(states) - 2 + int(best[-2:].argmax())]
-    for advance in advances[:0:-1]:
-        path.append(path[-1] - int(advance[path[-1]]))
-    return np.searchsorted(path[::-1], np.arange(1, len(states), 2)).tolist()

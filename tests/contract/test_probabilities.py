@@ -44,6 +44,16 @@ def hypotheses(decode):
     return run
 
 
+def transcripts(scores, mask, **options):
+    found = ksl.decoding.CTCDecoder("_ ab", **options)(scores, mask, return_details=True)
+    return [number for row in found for number in (len(row.text), row.score)]
+
+
+def spans(scores, mask, **options):
+    found = ksl.decoding.ctc_align(scores, TRANSCRIPTS[:, :1], mask, **options)
+    return [number for row in found for span in row for number in span]
+
+
 metric = ksl.metrics.TokenAccuracy()
 ON_TENSORS = {
     "losses.CTC": lambda scores, **options: ksl.losses.CTC(**options)(TRANSCRIPTS, scores),
@@ -53,8 +63,10 @@ ON_TENSORS = {
     "metrics.TokenAccuracy": accuracy,
 }
 ON_THE_HOST = {
+    "decoding.CTCDecoder": transcripts,
     "decoding.Search": searched,
     "decoding.argmax": ksl.decoding.argmax,
+    "decoding.ctc_align": spans,
     "decoding.ctc_beam_search": hypotheses(ksl.decoding.ctc_beam_search),
     "decoding.ctc_greedy": hypotheses(ksl.decoding.ctc_greedy),
     "metrics.impossible_rows": lambda scores, mask: ksl.metrics.impossible_rows(TRANSCRIPTS, scores, mask),
@@ -77,6 +89,7 @@ REFUSING = {
 }
 WITHOUT_SCORES = {
     *("losses.MultipleNegativesRanking", "metrics.mean_reciprocal_rank", "metrics.recall_at_k"),
+    *("decoding.CTCStream", "decoding.LabelSpan", "decoding.Transcript", "decoding.Word"),
     "decoding.Generated",
     "decoding.Hypothesis",
     "decoding.allowed_transitions",
