@@ -18,11 +18,11 @@ import sentence_pairs
 
 import keras_seqlab as ksl
 
-# The epochs, width, layers and peak learning rate that suit Multi30k's 29,000 pairs.
+# The epochs, width, layers, batch size and peak learning rate that suit Multi30k's 29,000 pairs.
 RECIPES = {
-    "transformer": (10, 128, 3, 6e-3),
-    "recurrent": (4, 128, 1, 6e-3),
-    "recurrent-no-attention": (4, 128, 1, 6e-3),
+    "transformer": (10, 128, 3, 128, 6e-3),
+    "recurrent": (8, 128, 1, 64, 1e-2),
+    "recurrent-no-attention": (9, 128, 1, 64, 1e-2),
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -37,10 +37,10 @@ parser.add_argument("--model", choices=RECIPES, default="transformer")
 parser.add_argument("--epochs", type=int)
 parser.add_argument("--width", type=int)
 parser.add_argument("--layers", type=int, help="of the encoder, and of the decoder")
+parser.add_argument("--batch-size", type=int)
 parser.add_argument("--learning-rate", type=float, help="the peak")
 parser.add_argument("--dropout", type=float, default=0.1)
 parser.add_argument("--vocabulary-size", type=int, default=4000, help="for both languages together")
-parser.add_argument("--batch-size", type=int, default=128)
 parser.add_argument("--max-length", type=int, default=100, help="pairs with more tokens are not trained on")
 parser.add_argument("--beams", type=int, default=4)
 parser.add_argument(
@@ -88,13 +88,13 @@ def make_dataset(model: keras.Model, name: str, lengths: int) -> ksl.data.Bucket
     if not kept:
         sys.exit("No pair is left. Check the files, or raise --max-length.")
     sources, targets = zip(*kept, strict=True)
-    return model.make_dataset(sources, targets, tokenizer, batch_size=args.batch_size, lengths=lengths)
+    return model.make_dataset(sources, targets, tokenizer, batch_size=batch_size, lengths=lengths)
 
 
 if args.train:
     keras.utils.set_random_seed(0)
-    chosen = (args.epochs, args.width, args.layers, args.learning_rate)
-    epochs, width, layers, rate = (
+    chosen = (args.epochs, args.width, args.layers, args.batch_size, args.learning_rate)
+    epochs, width, layers, batch_size, rate = (
         usual if own is None else own for own, usual in zip(chosen, RECIPES[args.model], strict=True)
     )
     corpus = ksl.data.Corpus.from_texts(side for pair in pairs["train"] for side in pair)
@@ -105,7 +105,7 @@ if args.train:
         model = ksl.models.Transformer.from_tokenizer(tokenizer, normalize_first=True, **options)
         updates = {"muon": True, "scale": 0.2, "weight_decay": 0.1}
     else:
-        attention = "additive" if args.model == "recurrent" else None
+        attention = "dot" if args.model == "recurrent" else None
         model = ksl.models.RecurrentSeq2Seq.from_tokenizer(tokenizer, attention=attention, **options)
         updates = {"bias_correction": True, "beta_2": 0.98, "epsilon": 1e-8}
 

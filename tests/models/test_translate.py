@@ -10,7 +10,7 @@ from keras_seqlab import models
 from keras_seqlab.data import Corpus, Tokenizer, WordPieceTokenizer
 from keras_seqlab.decoding import Generated
 from tests.data import tiny_tokenizers
-from tests.helpers import quick_on_torch_only, randomize
+from tests.helpers import assert_close, quick_on_torch_only, randomize
 
 SOURCES = ["two red dogs run", "a dog", "a [PAD] cat [SEP]", "red", "cats run\t🐈"]
 TARGETS = ["zwei rote Hunde", "ein Hund", "eine [SEP] Katze", "rot", " Katzen  laufen 🐈"]
@@ -94,6 +94,19 @@ def test_a_batch_equals_generating_from_each_text_alone(model, tokenizer, option
     wanted = [tokenizer.decode(ids, skip_special_tokens=True) for ids in alone]
     assert len(set(wanted)) > 1
     assert model.translate(SOURCES, tokenizer, batch_size=2, **options) == wanted
+
+
+@quick_on_torch_only
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_tokens_that_calling_a_tokenizer_adds_change_nothing(tokenizer, kind):
+    model, texts = KINDS[kind](tokenizer), SOURCES[:2]
+    randomize(model)
+    wrapped = [tokenizer(side[:2])["token_ids"] for side in (SOURCES, TARGETS)]
+    x, y = model.make_dataset(texts, TARGETS[:2], tokenizer, shuffle=False)[0]
+    np.testing.assert_equal(model.make_dataset(*wrapped, shuffle=False)[0], (x, y))
+    assert_close(model(x | {"encoder_token_ids": wrapped[0]}), model(x))
+    given = wrapped[0], ids_of(tokenizer, texts)
+    assert_close(*(model.generate(ids, max_length=3, return_details=True).scores for ids in given))
 
 
 @may_cut

@@ -47,6 +47,7 @@ class Seq2Seq(Model):
         """A new model with the tokenizer's vocabulary on both sides, and with its start and end tokens.
 
         The model remembers which vocabulary that was, also when saved, and its text methods refuse another.
+        It skips the start and end tokens in a source, so ids from `tokenizer(texts)` give the same outputs.
 
         Args:
             tokenizer: One that pads with id 0, as those from `Tokenizer.train` do.
@@ -93,7 +94,7 @@ class Seq2Seq(Model):
             _check_counts(sources, targets)
             sources, targets = _text.encode(tokenizer, sources), _text.encode(tokenizer, targets)
         _refuse_text("sources", sources, "Pass `tokenizer=` too.")
-        sources = [row[row != 0] for row in _ids.rows("sources", sources, self.source_vocabulary_size)]
+        sources = [row[row != 0] for row in self._source_rows(sources)]
         labels = []
         for index, row in enumerate(_ids.rows("targets", targets, self.target_vocabulary_size)):
             ids = row[row != 0].tolist()
@@ -188,12 +189,23 @@ class Seq2Seq(Model):
                 f"`{SOURCE}` and `{TARGET}` need the shape (batch, time), with equal batches. Received "
                 f"{shapes[0]} and {shapes[1]}."
             )
+        for index in self._skipped_ids:
+            source = ops.where(ops.equal(source, index), ops.zeros_like(source), source)
         return source, target
+
+    @property
+    def _skipped_ids(self) -> tuple[int, ...]:
+        """Those that count as padding in a source. Calling a tokenizer adds them; `translate` does not."""
+        return () if self._tokenizer_fingerprint is None else (self.start_token_id, self.end_token_id)
+
+    def _source_rows(self, sources: Any) -> list[np.ndarray]:
+        rows, skipped = _ids.rows("sources", sources, self.source_vocabulary_size), self._skipped_ids
+        return [row * ((row != skipped[0]) & (row != skipped[1])) for row in rows] if skipped else rows
 
     def _sources(self, sources: Any) -> np.ndarray | list[np.ndarray]:
         """The checked argument of `generate`: an array as an array, and anything else as a list of rows."""
         _refuse_text("sources", sources, "Call `translate(texts, tokenizer)`.")
-        rows = _ids.rows("sources", sources, self.source_vocabulary_size)
+        rows = self._source_rows(sources)
         return np.stack(rows) if getattr(sources, "ndim", 0) == 2 and rows[0].size else rows
 
     def _compile_defaults(self) -> Config:
@@ -223,7 +235,8 @@ def _check_counts(sources: list, targets: list) -> None:
 
 
 def _refuse_text(name: str, given: Any, remedy: str) -> None:
-    if isinstance(given, str | list | tuple) and len(given) and isinstance(given[0], str):
+    is_flat = isinstance(given, str | list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 1)
+    if is_flat and len(given) and isinstance(given[0], str):
         raise ValueError(
             f"`{name}` must be (batch, time) ids, or a list of ids for each row, not text. {remedy}"
         )
