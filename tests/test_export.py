@@ -13,7 +13,7 @@ import pytest
 import keras_seqlab as ksl
 from keras_seqlab import _backend, _internals
 from tests import serve
-from tests.docs import MinimalGatedUnit, code_blocks, run_blocks
+from tests.docs import AttentiveRNN, MinimalGatedUnit, code_blocks, run_blocks
 from tests.helpers import BACKEND, MASK, assert_close, normal, promising, randomize, run_python, with_filler
 
 layers, models = ksl.layers, ksl.models
@@ -138,6 +138,13 @@ def attention():
     return keras.Model(inputs, outputs)
 
 
+def context():
+    inputs = {name: open_input(name) for name in ("token_ids", "spoilt", "padding_mask")}
+    ids, memory, mask = inputs.values()
+    layer = layers.BRNN(AttentiveRNN(4, **STEPS))
+    return keras.Model(inputs, {"steps": layer(embedding()(ids), context=memory, context_mask=mask)})
+
+
 def encoder(num_heads=2, num_layers=1, **options):
     return models.BertEncoder(9, num_layers, num_heads, 4, 8, max_sequence_length=32, dropout=0.0, **options)
 
@@ -151,6 +158,7 @@ MODELS = {
     "crf_tagger": crf_tagger,
     "convolutions": convolutions,
     "attention": attention,
+    "context": context,
     "encoder": encoder,
     "pretrainer": lambda: models.BertPretrainer(encoder()),
     "packed": lambda: models.BertPretrainer(encoder()),
@@ -238,7 +246,7 @@ def test_every_recurrent_layer_is_among_those_exported():
 @only_on("tensorflow")
 def test_a_masked_brnn_in_onnx_keeps_its_order_and_keeps_filler_out(tmp_path):
     inputs = {name: open_input(name) for name in ("spoilt", "padding_mask")}
-    layer = layers.BRNN(layers.SimpleRNN(4, **STEPS))
+    layer = layers.BRNN(layers.SimpleRNN(4, "softplus", **STEPS))  # a loop, and not ONNX's operator
     model = keras.Model(inputs, {"steps": layer(inputs["spoilt"], mask=inputs["padding_mask"])})
     to_onnx(model, tmp_path)
     run = serve.load(tmp_path / "model.onnx")

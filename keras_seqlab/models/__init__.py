@@ -7,11 +7,15 @@ from keras_seqlab.models.bert.encoder import BertEncoder
 from keras_seqlab.models.bert.pretrainer import BertPretrainer, Guess
 from keras_seqlab.models.bert.span_extractor import Answer, BertSpanExtractor
 from keras_seqlab.models.bert.tagger import BertTagger, Entity
+from keras_seqlab.models.exporting import export_onnx
 from keras_seqlab.models.replacing import replace_layers
 from keras_seqlab.models.seq2seq.non_autoregressive import NonAutoregressiveTransformer
+from keras_seqlab.models.seq2seq.recurrent import Alignment, RecurrentSeq2Seq
 from keras_seqlab.models.seq2seq.transformer import Transformer
+from keras_seqlab.models.stream.stream import Stream
 
 __all__ = [
+    "Alignment",
     "Answer",
     "BertClassifier",
     "BertEmbedder",
@@ -25,6 +29,9 @@ __all__ = [
     "LoadingReport",
     "Match",
     "NonAutoregressiveTransformer",
+    "RecurrentSeq2Seq",
+    "Stream",
     "Transformer",
+    "export_onnx",
     "replace_layers",
 ]

@@ -1,4 +1,4 @@
-"""Which way a recurrent layer goes through a sequence: a compiled CPU kernel, cuDNN, or its own loop."""
+"""Which way a recurrent layer goes through a sequence: a CPU kernel, cuDNN, an ONNX operator or a loop."""
 
 import contextlib
 import os
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
-from keras import ops
+from keras import activations, ops
 
 from keras_seqlab import _backend, _checks, _internals
 from keras_seqlab._types import Tensor
-from keras_seqlab.layers.recurrent import _cudnn, _loops, _shortcuts
+from keras_seqlab.layers.recurrent import _context, _cudnn, _loops, _onnx, _shortcuts
 from keras_seqlab.layers.recurrent._loops import Batch, State
 
 Mode = bool | Literal["auto"]
@@ -50,7 +50,8 @@ def paths_taken(model: keras.Layer) -> dict[str, str]:
     """How each recurrent layer in `model` ran, when it was last called or traced.
 
     Returns:
-        For each layer's `path`: "CPU kernel", "cuDNN", "loop, because ..." or "not called yet".
+        For each layer's `path`: "CPU kernel", "cuDNN", "ONNX operator", "loop, because ..." or "not called
+        yet".
 
     Example:
         >>> layer = ksl.layers.LSTM(8, layer_norm=True, name="lstm")
@@ -81,9 +82,12 @@ def run(layers: Sequence[Any], batches: Sequence[Batch]) -> tuple[list[State], l
         states, outputs = _shortcuts.run(_shortcuts.on_the_host, layers, batches)
     elif path == "cuDNN":
         states, outputs = _shortcuts.run(_cudnn.run, layers, batches)
+    elif path == "ONNX operator":
+        states, outputs = _onnx.run(layers, str(_equations_of(layers[0])), batches)
     else:
         states, outputs = map(list, zip(*map(_loops.run, layers, batches), strict=True))
-    for layer, state in zip(layers, states, strict=True):
+    for layer, state, batch in zip(layers, states, batches, strict=True):
+        _context.check_read(layer, batch.cell._context)
         if layer._memory is not None:
             layer._memory.write(state)
     return states, [ops.cast(output, layers[0].compute_dtype) for output in outputs]
@@ -98,6 +102,12 @@ def kernel_of(layer: Any) -> str | None:
     return layer._kernel_name() if is_own else None
 
 
+def _equations_of(layer: Any) -> str | None:
+    """The same, whatever the activations."""
+    usual = {"activation": activations.tanh, "recurrent_activation": activations.sigmoid}
+    return kernel_of(_internals.stand_in_for(layer, **usual))
+
+
 def _shaped_like_outputs(layer: Any, batch: Batch) -> Tensor:
     """On PyTorch, Keras infers shapes from tensors without values, and a loop over those takes seconds."""
     outputs = ops.repeat(batch.sequences[..., :1], layer.units, axis=-1)
@@ -106,6 +116,8 @@ def _shaped_like_outputs(layer: Any, batch: Batch) -> Tensor:
 
 def _choose(layers: Sequence[Any], batches: Sequence[Batch]) -> str:
     layer, tensors = layers[0], [tensor for batch in batches for tensor in batch.tensors()]
+    if _backend.writes_onnx_operators() and _onnx.fits(layer, _equations_of(layer), batches[0]):
+        return "ONNX operator"
     if not _mode:
         return "loop, because the kernels are turned off"
     if kernel_of(layer) is None:
