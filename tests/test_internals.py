@@ -150,6 +150,24 @@ def test_producer():
     assert _internals.producer(ops.ones(1)) is None
 
 
+def test_is_implicit_mask():
+    ids = keras.Input((None,), dtype="int32")
+    embedded = keras.layers.Embedding(3, 2, mask_zero=True)(ids)
+    found = []
+
+    class Witness(keras.layers.Identity):
+        def call(self, inputs, mask=None):
+            return inputs
+
+        def compute_output_spec(self, inputs, mask=None):
+            found.append(_internals.is_implicit_mask(mask, inputs))
+            return keras.KerasTensor(inputs.shape)
+
+    Witness()(embedded)
+    Witness()(embedded, mask=ids > 0)
+    assert found == [True, False]
+
+
 def test_compile_arguments():
     model, loss = keras.Sequential([keras.layers.Dense(1)]), keras.losses.Huber()
     assert _internals.compile_arguments(model) == {}

@@ -11,7 +11,8 @@ import pytest
 from tests.examples.files import TUNE
 from tests.helpers import ROOT
 
-read_series = runpy.run_path(ROOT / "examples" / "series_csv.py")["read_series"]
+READERS = runpy.run_path(ROOT / "examples" / "series_csv.py")
+read_series, read_columns = READERS["read_series"], READERS["read_columns"]
 
 
 @pytest.mark.parametrize(
@@ -97,13 +98,62 @@ def test_an_order_that_cannot_be_checked_is_told(form, tmp_path):
         read_series(tmp_path / "a.csv", "sales")
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ["2024-03-02", "2024-03-03", "2024-03-04", "2024-03-06"],
+        ["2024-02-29", "2024-03-01", "2024-03-04", "2024-03-06"],
+        ["01/12/2023", "01/01/2024", "01/02/2024", "01/04/2024"],
+        ["1 Mar 2024 11pm", "2 Mar 2024 12am", "2 Mar 2024 1am", "2 Mar 2024 3am"],
+        ["45353", "45354", "45355", "45357"],
+        ["202311", "202312", "202401", "202403"],
+    ],
+    ids=["days", "working_days", "months", "hours", "serial", "compact"],
+)
+def test_empty_cells_and_dates_left_out_are_gaps(dates, tmp_path):
+    (tmp_path / "a.csv").write_text("date;a;b\n{};1;NA\n{};;2,5\n{};3;#N/A\n{};4\n".format(*dates))
+    found = read_columns(tmp_path / "a.csv", ["b", "a"])
+    np.testing.assert_equal(found, [[np.nan, 2.5, np.nan, np.nan, np.nan], [1, np.nan, 3, np.nan, 4]])
+    with pytest.raises(ValueError, match="No column is named 'c'"):
+        read_columns(tmp_path / "a.csv", ["a", "c"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a\n1\n2\n\n3\n", "Write NA"), ("day,a\n2024-01-01,1\n2024-01-02,2\n2024-06-01,3\n", "not evenly")],
+)
+def test_what_may_be_a_gap_is_told(text, message, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.warns(UserWarning, match=message):
+        assert read_columns(tmp_path / "a.csv", ["a"]) == [[1, 2, 3]]
+
+
+@pytest.mark.slow
+def test_forecast_reads_one_column_for_another_across_gaps(run, tmp_path):
+    generator = np.random.default_rng(0)
+    walk = generator.normal(size=901).cumsum()
+    table = np.column_stack([walk[1:], walk[:-1], 5 * np.sin(np.arange(900) * np.pi / 6)])
+    table[generator.random(900) < 0.02] = table[generator.random(table.shape) < 0.01] = np.nan
+    np.savetxt(tmp_path / "a.csv", table, delimiter=",", header="leads,follows,wave", comments="")
+    columns = ["--column", "leads", "--column", "follows", "--column", "wave"]
+    printed = run("forecast", "a.csv", *columns, "--epochs", 10, "--window", 16, "--horizon", 2)
+    errors = np.array(re.findall(r": +(\S+)$", printed, re.MULTILINE), float).reshape(3, 3)
+    assert errors[0, 0] > 0.9 * errors[0, 1]  # a random walk, unless the future leaks in
+    assert errors[1, 0] < errors[1, 1] / 3
+    assert errors[2, 2] < 1e-6
+    written = np.genfromtxt(tmp_path / "output" / "forecast" / "forecast.csv", delimiter=",", names=True)
+    assert written.dtype.names == ("step", "leads", "follows", "wave")
+    assert np.isfinite(written.tolist()).all()
+
+
 @pytest.mark.slow
 def test_forecast_beats_the_last_value_and_streams_the_same(run, tmp_path):
     wave = 1000 + np.sin(np.arange(303) / 2)
     np.savetxt(tmp_path / "a.csv", wave[:300], header="$level_$", comments="")
     arguments = ["a.csv", "--column", "$level_$", "--epochs", 8, "--window", 24, "--horizon", 3]
     printed = run("forecast", *arguments)
-    model, baseline, streamed = map(float, re.findall(r"(?::|at most) +(\S+)$", printed, re.MULTILINE))
+    model, baseline, _, streamed = map(float, re.findall(r"(?::|at most) +(\S+)$", printed, re.MULTILINE))
     assert model < baseline / 5
     assert streamed < 1e-5
     written = np.loadtxt(tmp_path / "output" / "forecast" / "forecast.csv", delimiter=",", skiprows=1)

@@ -16,19 +16,19 @@ on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="the converte
 SUFFIXES, TIME = ["onnx", "tflite"], 19
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=[1, 2])  # the converters treat axes of size 1 otherwise
 def served(request, tmp_path_factory):
     """The folder in which one process has run every export, and the models' outputs for each sequence."""
-    folder, expected = tmp_path_factory.mktemp("steps"), {}
+    folder, expected, batch_size = tmp_path_factory.mktemp("steps"), {}, request.param
     chosen = [test.callspec.params["name"] for test in request.session.items if "served" in test.fixturenames]
     for name in [name for name in streams.MODELS if name in chosen]:
         model, generator = streams.made(name), np.random.default_rng(0)
-        rows = [streams.sequence(model, generator, TIME) for _ in range(2)]
+        rows = [streams.sequence(model, generator, TIME) for _ in range(batch_size)]
         expected[name] = [streams.whole(model, row) for row in rows], [model(row) for row in rows]
         batch = keras.tree.map_structure(lambda *parts: np.concatenate(parts), *rows)
         np.savez(folder / f"{name}.npz", **(batch if isinstance(batch, dict) else {"x": batch}))
         for suffix in SUFFIXES:
-            Stream(model).export(folder / f"{name}.{suffix}", batch_size=2)
+            Stream(model).export(folder / f"{name}.{suffix}", batch_size=batch_size)
     run_python(serve_steps.__file__, folder)
     return folder, expected
 

@@ -62,13 +62,13 @@ def _step(plan: Plan, states: Named, batch_size: int) -> tuple[Callable[[Named],
         specs |= dict.fromkeys((present, final), keras.InputSpec("bool", (batch_size,)))
 
     def step(tensors: Named) -> Named:
-        ending = (tensors[present][:, None], tensors[final]) if plan.flushes else (None, None)
+        has_step, ends = (tensors[present][:, None], tensors[final]) if plan.flushes else (None, None)
         with keras.StatelessScope(weights):
-            results, state = plan.run([tensors[name] for name in inputs], *ending, tensors)
+            results, state = plan.run([tensors[name] for name in inputs], has_step, ends, tensors)
         named = {f"next_{name}": part for name, part in state.items()}
         for name, flag, slot, result in zip(outputs, flags, plan.graph.outputs, results, strict=True):
             named[name] = result.values
-            if plan.clock(slot):
+            if plan.clock(slot) and result.present is not None:
                 named[flag] = result.present[:, 0]
         return named
 
@@ -80,7 +80,9 @@ def _write_litert(path: Path, step: Callable, inputs: Named, states: Named, int8
     def initial_state(_: Named) -> Named:
         return {name: ops.convert_to_tensor(zeros) for name, zeros in states.items()}
 
-    functions = {"step": (step, inputs)} | ({"initial_state": (initial_state, {})} if states else {})
+    functions = {"step": (step, inputs)}
+    if states:
+        functions["initial_state"] = (initial_state, {})
     path.write_bytes(_backend.functions_to_litert(functions, int8))
 
 

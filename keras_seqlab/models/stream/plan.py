@@ -114,7 +114,8 @@ class Plan:
             slot: _masks.zero_padding(tensor, present) if self.is_sequence(slot) else tensor
             for slot, tensor in zip(self.graph.inputs, map(ops.convert_to_tensor, inputs), strict=True)
         }
-        presence, new = {(): present}, {}
+        presence: dict[tuple, Tensor | None] = {(): present}
+        new: Named = {}
         for call in self._calls:
             if call in self._staged:
                 stage, names, source, mask, arguments = self._staged[call]

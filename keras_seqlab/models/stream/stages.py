@@ -168,8 +168,10 @@ def sliding(layer: keras.Layer, window: Window, source: Slot) -> Stage:
         new = {}
         if span > 1:
             steps = ops.concatenate([state["history"], steps], axis=1)
-            kept = steps[:, time:] if real is None else _masks.gather_steps(steps, count + _range(span - 1))
-            new["history"] = kept
+            if real is None or time == 1:  # LiteRT's converter fails on the general form for one step
+                new["history"] = _where(_any(real), steps[:, time:], state["history"])
+            else:
+                new["history"] = _masks.gather_steps(steps, count + _range(span - 1))
         if window.keeps_the_length:
             outputs = inner(steps)
             if real is not None and time > 1:
