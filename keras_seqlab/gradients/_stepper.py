@@ -146,7 +146,7 @@ class Stepper:
         """`states` with every row at its start, which for a stateful layer is what it carries now."""
         states = tree.map_structure(ops.zeros_like, states)
         for index, call in self._recurrent.items():
-            memory = call.operation._memory  # type: ignore[attr-defined]
+            memory = call.operation._memory
             if memory is not None and _arguments(call.args, call.kwargs).get("initial_state") is None:
                 own = states[index]
                 memory.check_batch(own["started"])
