@@ -1,7 +1,7 @@
 """Learns to turn spellings into pronunciations with a recurrent encoder and decoder, joined by attention.
 
 python examples/pronounce_recurrent.py cmudict.dict
-python examples/pronounce_recurrent.py cmudict.dict --attention dot --plot alignment.png
+python examples/pronounce_recurrent.py cmudict.dict --attention additive --plot alignment.png
 """
 
 import argparse
@@ -15,8 +15,9 @@ import keras_seqlab as ksl
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 word_pairs.add_options(parser)
-parser.add_argument("--attention", choices=("additive", "dot", "none"), default="additive")
+parser.add_argument("--attention", choices=("additive", "dot", "none"), default="dot")
 parser.add_argument("--epochs", type=int, default=1)
+parser.add_argument("--layers", type=int, default=2)
 parser.add_argument("--width", type=int, default=128)
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--plot", type=Path, help="draw the longest scored word's alignment in this image file")
@@ -31,13 +32,13 @@ letters, sounds = word_pairs.Alphabet(sources), word_pairs.Alphabet(targets)
 
 attention = None if args.attention == "none" else args.attention
 model = ksl.models.RecurrentSeq2Seq(
-    letters.size, sounds.size, hidden_dim=args.width, attention=attention, dropout=0.0
+    letters.size, sounds.size, args.layers, args.width, attention=attention, dropout=0, label_smoothing=0
 )
 data = model.make_dataset(
     letters.encode(sources), sounds.encode(targets), batch_size=args.batch_size, lengths=6
 )
 steps = args.epochs * len(data)
-rate = ksl.optimizers.WarmupLinearDecay(8e-3, warmup_steps=steps // 20, total_steps=steps)
+rate = ksl.optimizers.WarmupLinearDecay(5e-3, warmup_steps=steps // 20, total_steps=steps)
 model.compile(keras.optimizers.Adam(rate, beta_2=0.98))
 model.fit(data, epochs=args.epochs, verbose=2)
 

@@ -145,6 +145,14 @@ def context():
     return keras.Model(inputs, {"steps": layer(embedding()(ids), context=memory, context_mask=mask)})
 
 
+def recurrent_seq2seq():
+    ids = open_input("token_ids")
+    model = models.RecurrentSeq2Seq(9, 9, 2, 4, tie_embeddings="all")
+    return keras.Model(
+        {"token_ids": ids}, {"logits": model({"encoder_token_ids": ids, "decoder_token_ids": ids})}
+    )
+
+
 def encoder(num_heads=2, num_layers=1, **options):
     return models.BertEncoder(9, num_layers, num_heads, 4, 8, max_sequence_length=32, dropout=0.0, **options)
 
@@ -159,6 +167,7 @@ MODELS = {
     "convolutions": convolutions,
     "attention": attention,
     "context": context,
+    "recurrent_seq2seq": recurrent_seq2seq,
     "encoder": encoder,
     "pretrainer": lambda: models.BertPretrainer(encoder()),
     "packed": lambda: models.BertPretrainer(encoder()),

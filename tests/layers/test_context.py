@@ -1,6 +1,5 @@
 """`context=`, beyond what the contract checks of the documented cell with attention."""
 
-import functools
 import json
 
 import keras
@@ -51,7 +50,7 @@ def expected(weights, x=X, mask=MASK, memory=MEMORY, real=REAL):
 
 def test_either_kind_of_mask_keeps_nan_out():
     layer, weights = attentive()
-    assert_close(layer(X, mask=MASK, context=PADDED, context_mask=REAL), expected(weights))
+    assert_close(layer(X, mask=MASK, context=PADDED, context_mask=REAL.tolist()), expected(weights))
     assert_close(layer(masked(X, MASK), context=masked(PADDED, REAL)), expected(weights))
     whole = expected(weights, mask=np.ones_like(MASK), real=np.ones_like(REAL))
     assert_close(layer(X, context=MEMORY), whole)
@@ -249,7 +248,6 @@ def test_masks_pass_through_a_call_that_does_not_name_them():
     assert_close(layer(masked(X, MASK), context=masked(PADDED, REAL)), expected(weights))
 
 
-@functools.cache
 def encoder_and_decoder():
     x, source = keras.Input((None, 2)), keras.Input((None, 3))
     memory = keras.layers.Dense(3, name="encoder")(keras.layers.Masking()(source))
@@ -257,18 +255,29 @@ def encoder_and_decoder():
     return model, randomize(model), [X, with_filler(MEMORY, REAL, 0)], normal(5, 5, 2, seed=4)
 
 
-def loss_at(weights):
+def loss_at(weights, y):
     memory = MEMORY @ weights[0] + weights[1]
-    return np.mean((expected(weights[2:], X, np.ones_like(MASK), memory) - encoder_and_decoder()[3]) ** 2)
+    return np.mean((expected(weights[2:], X, np.ones_like(MASK), memory) - y) ** 2)
 
 
 @quick_on_torch_only
 def test_the_gradient_tools_see_through_the_context_or_refuse():
     model, weights, x, y = encoder_and_decoder()
-    slopes = finite_differences(lambda: loss_at(weights), weights)
+    slopes = finite_differences(lambda: loss_at(weights, y), weights)
     assert_close(ksl.gradients.bptt(model, x, y, loss="mse"), slopes)
     errors = ksl.gradients.deltas(model, x, y, loss="mse")
     assert_close(errors["encoder"].sum(axis=(0, 1)), slopes[1])
     assert errors["decoder"]["alignment"].shape == (5, 5, 4)
     with pytest.raises(ValueError, match="AttentiveRNN 'decoder' is given a `context`"):
         ksl.gradients.rtrl(model, x, y, loss="mse")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [ksl.solvers.lbfgs, ksl.solvers.stochastic_meta_descent])
+def test_a_solver_trains_the_encoder_through_the_context(solver):
+    model, weights, x, y = encoder_and_decoder()
+    length = {"max_iterations": 3} if solver is ksl.solvers.lbfgs else {"epochs": 3}
+    solver(model, x, y, loss="mse", verbose=0, **length)
+    trained = model.get_weights()
+    assert loss_at(trained, y) < loss_at(weights, y)
+    assert np.abs(trained[0] - weights[0]).max() > 1e-5

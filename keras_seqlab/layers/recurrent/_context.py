@@ -55,8 +55,8 @@ def received(layer: keras.Layer, sequences: Tensor, context: Nested, context_mas
 def _mask_for_each(owner: str, context: Nested, masks: Nested) -> list[Tensor | None]:
     tensors = tree.flatten(context)
     # A matrix beside sequences may be (batch, features), and the mask could fit it by chance.
-    is_for_all = hasattr(masks, "shape") and (len(tensors) == 1 or all(len(x.shape) > 2 for x in tensors))
-    if masks is None or is_for_all:
+    is_for_all = hasattr(masks, "shape") and all(len(tensor.shape) > 2 for tensor in tensors)
+    if masks is None or is_for_all or not tree.is_nested(context):
         return [masks] * len(tensors)
     if _paths(masks) != _paths(context):
         raise ValueError(
@@ -124,7 +124,7 @@ def check_widths(layer: keras.Layer, context: Nested, built_for: Nested) -> None
         )
 
 
-def suit_build_to_call(layer: keras.Layer, base: type) -> None:
+def suit_build_to_call(layer: keras.Layer, base: type[keras.Layer]) -> None:
     """Keras refuses a `build` of two shapes unless `call` names both tensors, as a subclass's may not."""
     names = inspect.signature(layer.call).parameters
     if type(layer).build is base.build and not ("sequences" in names and "context" in names):

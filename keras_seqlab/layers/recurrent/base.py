@@ -275,7 +275,7 @@ class Recurrent(keras.Layer):
                 "`call` must name `sequences` and `context`, and its own `build` must pass the shape on."
             )
         shapes = tree.map_shape_structure(tuple, context_shape)  # a saved file has them as lists
-        vars(self)["_built_for_context"] = shapes  # Keras would track the containers
+        self.__dict__["_built_for_context"] = shapes  # Keras would track the containers
         return {"context_shape": shapes}
 
     @_backend.holds_a_loop

@@ -117,7 +117,7 @@ class RecurrentSeq2Seq(Seq2Seq):
         tables = self.source_vocabulary_size + self.target_vocabulary_size
         _limits.check_weights(self, self.hidden_dim * (tables + 14 * self.num_layers * self.hidden_dim))
         self._make_layers()
-        ids = {"start_token_id": self.start_token_id, "end_token_id": self.end_token_id}
+        ids: Config = {"start_token_id": self.start_token_id, "end_token_id": self.end_token_id}
         self._search = PaddedSearch(self._start, self._step, model=self, from_logits=True, **ids)
         self._align = Runner(self._attention_weights, self, pads_freely=False)
         self.build()
