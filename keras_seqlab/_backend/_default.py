@@ -369,6 +369,10 @@ def process() -> tuple[int, int]:
     raise NotImplementedError
 
 
+def after_opening_a_dataset() -> None:
+    """Undoes what the framework does to the whole process when it begins to read a `PyDataset`."""
+
+
 def mirrored_replicas() -> int:
     """The number of devices in the `tf.distribute` scope that is open, or 1."""
     return 1

@@ -14,6 +14,7 @@ from tensorflow.python.ops.gradients_util import (
 )
 
 from keras_seqlab._backend._eager import python_scan
+from keras_seqlab._backend._tensorflow_allocator import after_opening_a_dataset  # noqa: F401
 from keras_seqlab._backend._tensorflow_exports import (  # noqa: F401
     function_to_onnx,
     functions_to_litert,

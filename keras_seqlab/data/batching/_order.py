@@ -129,6 +129,7 @@ class EpochCounter:
             self._playlist = None
 
     def serve(self, make: MakeBatch, index: int) -> Nested:
+        _backend.after_opening_a_dataset()
         if (prediction := self._prediction) is not None and self.is_predicting:
             return addable(prediction[1].of(make(self.epoch, index)))
         if (served := self._served) is not None:
