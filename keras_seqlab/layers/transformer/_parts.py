@@ -113,6 +113,17 @@ def at_once(function: Callable[[Tensor], Tensor], sequences: Tensor) -> Tensor:
     return ops.reshape(joined, (*ops.shape(sequences)[:2], *joined.shape[2:]))
 
 
+def as_matrix(function: Callable[[Tensor], Tensor], sequences: Tensor) -> Tensor:
+    """`at_once` for a function that takes (steps, features) too, such as the product with a vocabulary.
+
+    On a CPU, XLA copies the outputs' gradient to transpose it if they have a third axis.
+    """
+    if _backend.may_reach_tf2onnx():
+        return function(sequences)
+    joined = function(ops.reshape(sequences, (-1, sequences.shape[2])))
+    return ops.reshape(joined, (*ops.shape(sequences)[:2], joined.shape[1]))
+
+
 class _Lookup(keras.Layer):
     """Inside a layer without `autocast`, weights read in their own dtype."""
 

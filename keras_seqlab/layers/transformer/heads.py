@@ -10,7 +10,7 @@ from keras_seqlab._config import config_of, register
 from keras_seqlab._types import Config, Shape, Tensor
 from keras_seqlab.initializers import BertNormal
 from keras_seqlab.layers import _remat, _settings
-from keras_seqlab.layers.transformer._parts import at_once, dense, norm
+from keras_seqlab.layers.transformer._parts import as_matrix, at_once, dense, norm
 
 
 @register
@@ -90,12 +90,15 @@ class MaskedLMHead(keras.Layer):
         mask = _masks.resolve(inputs, mask, inputs_mask)
         hidden = _masks.zero_padding(inputs, mask)
         if mask_positions is None:
-            return _masks.attach(_masks.zero_padding(at_once(self._logits, hidden), mask), mask)
+            return _masks.attach(_masks.zero_padding(self._logits(hidden), mask), mask)
         positions, outside = _masks.check_steps(inputs, mask_positions, "mask_positions")
-        return at_once(self._logits, _checks.nan_where(outside, _masks.gather_steps(hidden, positions)))
+        return self._logits(_checks.nan_where(outside, _masks.gather_steps(hidden, positions)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits = self.token_embedding(self.norm(self.dense(hidden)), reverse=True)
+        return as_matrix(self._scores, at_once(lambda steps: self.norm(self.dense(steps)), hidden))
+
+    def _scores(self, steps: Tensor) -> Tensor:
+        logits = self.token_embedding(steps, reverse=True)
         return _backend.add_bias(
             ops.cast(logits, self.compute_dtype), ops.cast(self.bias, self.compute_dtype)
         )

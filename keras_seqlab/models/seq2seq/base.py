@@ -11,7 +11,7 @@ from keras_seqlab._config import config_of
 from keras_seqlab._types import Config, Named, Nested, Tensor
 from keras_seqlab.layers import PositionalEncoding, TransformerDecoder, TransformerEncoder
 from keras_seqlab.layers.transformer._dropout import Dropout
-from keras_seqlab.layers.transformer._parts import at_once, look_up, norm
+from keras_seqlab.layers.transformer._parts import as_matrix, look_up, norm
 from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq
 from keras_seqlab.optimizers import TransformerSchedule
 
@@ -139,9 +139,9 @@ class EncoderDecoder(Seq2Seq):
     def _logits(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = self.decoder_norm(x) if self.normalize_first else x
         if self.tie_embeddings is None:
-            logits = at_once(self.output_dense, x)
+            logits = as_matrix(self.output_dense, x)
         else:
-            logits = at_once(lambda steps: self.target_embedding(steps, reverse=True), x)
+            logits = as_matrix(lambda steps: self.target_embedding(steps, reverse=True), x)
         return _masks.attach(_masks.zero_padding(logits, mask), mask)
 
     def _compile_defaults(self) -> Config:
