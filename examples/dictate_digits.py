@@ -1,126 +1,163 @@
-"""Takes down spoken strings of digits: spectral features, `Subsample`, `BRNN(PeepholeLSTM)` and CTC.
+"""Takes down speech, such as strings of digits: mel features, convolutions, an LSTM and CTC.
 
 python examples/dictate_digits.py recordings --transcribe my_number.wav
+python examples/dictate_digits.py my_list.csv --live --transcribe my_number.wav
 
-The folder holds one word a file, named `<word>_<speaker>_<take>.wav` as in the Free Spoken Digit Dataset.
-Recordings of one speaker are joined into strings, so the network never learns where a word begins.
+Give it a folder with one word a file, named `<word>_<speaker>_<take>.wav` as in the Free Spoken Digit
+Dataset, or a list with a WAV file and its transcript on each line. Where each recording is one word, those
+of a speaker are joined into strings, so the network never learns where a word begins.
 """
 
 import argparse
-import re
 from pathlib import Path
 
 import keras
 import numpy as np
+from keras import layers
+from recordings import open_wav, read_folder, read_list
 from scipy import signal
-from scipy.io import wavfile
+from speech_features import BANDS, RATE, LiveFeatures, features, vary_features, vary_sounds
 
 import keras_seqlab as ksl
 
-RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32  # 100 frames a second
-
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("recordings", type=Path, help="a folder of WAV files")
-parser.add_argument("--test-speaker", help="test on this speaker, rather than on everyone's takes 0 to 4")
-parser.add_argument("--copies", type=int, default=20, help="training strings that each recording joins")
+parser.add_argument("recordings", type=Path, help="a folder of WAV files, or a list of them with transcripts")
+parser.add_argument(
+    "--test-speaker", help="test on this speaker, rather than on takes 0 to 4 or a tenth of a list"
+)
+parser.add_argument("--copies", type=int, default=20, help="varied copies of each recording to train on")
 parser.add_argument("--epochs", type=int, default=6)
 parser.add_argument("--transcribe", type=Path, nargs="+", default=[], help="WAV files to take down")
+parser.add_argument(
+    "--live", action="store_true", help="train a one-way model, and read those files in chunks"
+)
+parser.add_argument("--letters", action="store_true", help="learn letters, for more than a few dozen words")
+parser.add_argument("--language-model", type=Path, help="an ARPA file of the words")
+parser.add_argument("--encoding", default="utf-8", help="of the list")
 args = parser.parse_args()
 keras.utils.set_random_seed(0)
 
 
 def read_sound(path: Path) -> np.ndarray:
-    try:
-        rate, samples = wavfile.read(path)
-    except (OSError, ValueError) as error:
-        parser.error(f"'{path}' is no readable WAV file: {error}")
-    if not len(samples):
-        parser.error(f"'{path}' holds no sound. Remove it.")
-    mono = samples.reshape(len(samples), -1).mean(axis=1)
+    rate, samples = open_wav(path)
+    mono = samples.mean(axis=1, dtype="float64")
     sound = signal.resample_poly(mono - mono.mean(), RATE, rate)
     return sound / max(sound.std(), 1e-9)
 
 
-mels = np.linspace(*np.log1p(np.array([60, 3800]) / 700), BANDS + 2)
-bins = np.log1p(np.fft.rfftfreq(WINDOW, 1 / RATE) / 700)
-FILTERS = np.maximum(0, 1 - abs(bins[:, None] - mels[1:-1]) / (mels[1] - mels[0]))
-
-
-def features(sound: np.ndarray) -> np.ndarray:
-    """Log mel energies, less each band's mean, which belongs to the microphone: (frames, BANDS)."""
-    frames = np.lib.stride_tricks.sliding_window_view(np.pad(sound, WINDOW // 2), WINDOW)[::HOP]
-    energies = np.log(abs(np.fft.rfft(frames * np.hanning(WINDOW))) ** 2 @ FILTERS + 0.01)
-    return ((energies - energies.mean(axis=0)) / 2.5).astype("float32")
-
-
 def join(recordings: list[tuple], copies: int, vary: bool = False) -> tuple[list, list]:
-    """Features and words of strings of about five recordings. `vary` changes speed, loudness and noise."""
+    """Features and labels of strings of about five single words, or of each longer recording alone."""
     rng, x, y = np.random.default_rng(0), [], []
     for speaker in sorted({speaker for _, speaker, _ in recordings}) * copies:
-        spoken = [(word, sound) for word, who, sound in recordings if who == speaker]
-        cuts = np.cumsum(rng.integers(3, 8, len(spoken)))
+        spoken = [(words, sound) for words, who, sound in recordings if who == speaker]
+        cuts = np.cumsum(rng.integers(*((3, 8) if are_single_words else (1, 2)), len(spoken)))
         for string in np.split(rng.permutation(len(spoken)), cuts[cuts < len(spoken)]):
-            words, sounds = zip(*(spoken[index] for index in string), strict=True)
-            if vary:
-                sounds = [sound * np.exp(rng.normal(0, 0.3)) for sound in sounds]
+            transcripts, sounds = zip(*(spoken[index] for index in string), strict=True)
+            sounds = vary_sounds(sounds, rng) if vary else sounds
             sound = np.concatenate([np.pad(sound, (0, rng.integers(RATE // 10))) for sound in sounds])
-            if vary:
-                steps = np.arange(len(sound))
-                sound = np.interp(np.arange(0, len(sound), rng.uniform(0.85, 1.15)), steps, sound)
-                sound += rng.normal(0, 10 ** rng.uniform(-3, -0.8), len(sound))
-            x.append(features(sound))
-            y.append(words)
+            if vary and args.live:  # a microphone is open before the first word
+                sound = np.pad(sound, (rng.integers(RATE // 2), 0))
+                sound += rng.normal(0, 10 ** rng.uniform(-3.5, -1.3), len(sound))
+            x.append(LiveFeatures(RATE)(sound) if args.live else features(sound))
+            y.append(labels_of([word for words in transcripts for word in words]))
     return x, y
 
 
-def hide_bands(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    centres, widths = rng.uniform(0, BANDS, (len(x), 1, 1)), rng.uniform(0, 4, (len(x), 1, 1))
-    return x * (abs(np.arange(BANDS) - centres) > widths)
+def labels_of(words: list[str]) -> list[str]:
+    return list(" ".join(words)) if args.letters else words
 
 
 train, test = [], []
-for path in sorted(args.recordings.glob("*.[wW][aA][vV]")):
-    if not (name := re.fullmatch(r"([^_]+)_(.+)_(\d+)", path.stem)):
-        parser.error(f"'{path}' is not named like 7_jane_12.wav: word, speaker and take. Rename it.")
-    is_test = name[2] == args.test_speaker if args.test_speaker else int(name[3]) < 5
-    (test if is_test else train).append((name[1], name[2], read_sound(path)))
-if len(train) < 2 or not test:
-    parser.error(
-        f"'{args.recordings}' has {len(train)} recordings to train on and {len(test)} to test on. "
-        "Number the takes from 0 to above 4, or name a `--test-speaker` that it has."
+try:
+    source = args.recordings
+    listed = read_folder(source) if source.is_dir() else read_list(source, args.encoding)
+    for path, words, speaker, is_test in listed:
+        is_test = speaker == args.test_speaker if args.test_speaker else is_test
+        (test if is_test else train).append((words, speaker, read_sound(path)))
+    dictated = [features(read_sound(path)) for path in args.transcribe]
+    if len(train) < 2 or not test:
+        raise ValueError(
+            f"'{source}' has {len(train)} recordings to train on and {len(test)} to test on. Add more, "
+            "number a folder's takes from 0 to above 4, or name a `--test-speaker` that it has."
+        )
+    vocabulary = sorted({word for recording in listed for word in recording.words})
+    labels = ["<blank>", *sorted({*labels_of(vocabulary), *" " * args.letters})]
+    decoder = ksl.decoding.CTCDecoder(
+        labels,
+        separator=" " if args.letters else "",
+        lexicon=None if args.language_model else sorted({word for words, _, _ in train for word in words}),
+        language_model=args.language_model,
     )
-dictated = [features(read_sound(path)) for path in args.transcribe]
-labels = ["<blank>", *sorted({word for word, _, _ in train + test})]
+except (OSError, ValueError) as error:
+    parser.error(str(error))
+print(f"{len(train)} recordings to train on and {len(test)} to test on, with {len(vocabulary)} words")
+
+are_single_words = all(len(recording.words) == 1 for recording in listed)
 order = np.random.default_rng(0).permutation(len(train))
 dev, train = ([train[index] for index in part] for part in np.split(order, [len(train) // 25 + 1]))
-
 train_data = ksl.data.BucketedDataset(
-    *join(train, args.copies, vary=True), labels=labels, batch_size=16, augment=hide_bands
+    *join(train, args.copies, vary=True), labels=labels, batch_size=16, augment=vary_features
 )
 dev_data = ksl.data.BucketedDataset(*join(dev, 5), labels=labels, lengths=1)
 
-model = keras.Sequential([keras.Input((None, BANDS)), keras.layers.Masking(), ksl.layers.Subsample(4)])
-model.add(keras.layers.Dense(128, "relu"))
-for _ in range(2):
-    model.add(keras.layers.Dropout(0.1))
-    model.add(
-        ksl.layers.WeightNoise(
-            ksl.layers.BRNN(ksl.layers.PeepholeLSTM(112, return_sequences=True)), stddev=0.03
-        )
-    )
-model.add(keras.layers.Dense(len(labels)))
-
-rate = keras.optimizers.schedules.CosineDecay(4e-3, args.epochs * len(train_data))
-model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), ksl.losses.CTC())
+stride = 2 if args.letters else 3  # the model gives a frame for every 2 * stride frames of features
+if args.live:
+    front = [layers.Conv1D(96, 8, strides=stride, padding="causal", activation="relu")]
+    recurrent = ksl.layers.PeepholeLSTM(128, return_sequences=True)
+else:  # pooling over frequency forgives a voice whose resonances lie higher or lower
+    front = [
+        layers.Reshape((-1, BANDS, 1)),
+        layers.Conv2D(16, 5, padding="same", activation="relu"),
+        layers.MaxPooling2D((1, 2)),
+        layers.Conv2D(32, 3, strides=(stride, 1), padding="same", activation="relu"),
+        layers.MaxPooling2D((1, 3)),
+        layers.Reshape((-1, BANDS // 6 * 32)),
+    ]
+    recurrent = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(64, return_sequences=True))
+model = keras.Sequential(
+    [
+        *(keras.Input((None, BANDS)), layers.Masking(), ksl.layers.Subsample(2, mode="mean")),
+        *map(ksl.layers.Masked, front),
+        *(layers.LayerNormalization(), layers.Dropout(0.1), recurrent, layers.Dropout(0.1)),
+        layers.Dense(len(labels)),
+    ]
+)
+steps = args.epochs * len(train_data)
+rate = keras.optimizers.schedules.CosineDecay(
+    0.0, steps, warmup_target=5e-3, warmup_steps=min(30, steps // 10)
+)
+model.compile(
+    keras.optimizers.AdamW(rate, weight_decay=0.05, beta_2=0.98, global_clipnorm=5), ksl.losses.CTC()
+)
 scores = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.label_error_rate])
 model.fit(train_data, epochs=args.epochs, callbacks=[scores], verbose=2)
 
-x, references = join(test, 5)
-data = ksl.data.BucketedDataset(x + dictated, labels=labels, lengths=1)
-predictions = data.predict(model, decode=ksl.decoding.ctc_beam_search)
-print(f"Test label error rate: {ksl.metrics.label_error_rate(references, predictions[: len(x)]):.2%}")
-print(
-    f"Test strings without an error: {ksl.metrics.sequence_accuracy(references, predictions[: len(x)]):.2%}"
-)
-for path, words in zip(args.transcribe, predictions[len(x) :], strict=True):
-    print(f"{path}:", *words)
+x, references = join(test, 5 if are_single_words else 1)
+texts = decoder(ksl.data.BucketedDataset(x + dictated * (not args.live), lengths=1).predict(model))
+predictions = [labels_of(text.split()) for text in texts[: len(x)]]
+print(f"Test label error rate: {ksl.metrics.label_error_rate(references, predictions):.2%}")
+print(f"Test strings without an error: {ksl.metrics.sequence_accuracy(references, predictions):.2%}")
+
+
+def listen(path: Path) -> str:
+    """Reads a quarter of a second at a time, as a microphone would give it, and prints each new text."""
+    rate, samples = open_wav(path)
+    to_features, to_logits, to_text, shown = (
+        LiveFeatures(rate),
+        ksl.models.Stream(model),
+        decoder.stream(),
+        "",
+    )
+    for start in range(0, len(samples), rate // 4):
+        chunk = samples[start : start + rate // 4].mean(axis=1, dtype="float64")
+        (text,) = to_text(to_logits(to_features(chunk)[None]))
+        if text != shown:
+            print(f"{(start + len(chunk)) / rate:7.2f} s  {(shown := text)}", flush=True)
+    to_text(to_logits.finish())
+    return to_text.finish()[0]
+
+
+for path, text in zip(
+    args.transcribe, map(listen, args.transcribe) if args.live else texts[len(x) :], strict=True
+):
+    print(f"{path}: {text}")

@@ -1,3 +1,5 @@
+import functools
+import gc
 import gzip
 import math
 import pickle
@@ -337,12 +339,18 @@ def test_a_missing_extra_is_named(model, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("decode", [ctc_beam_search, CTCDecoder(LABELS, num_beams=4)], ids=["labels", "text"])
+@pytest.mark.parametrize(
+    "decode",
+    [functools.partial(ctc_beam_search, num_beams=1), CTCDecoder(LABELS, num_beams=1)],
+    ids=["labels", "text"],
+)
 def test_memory_is_linear_in_the_frames(decode, monkeypatch):
+    """With more beams it varies by a bounded factor, with how long ago they parted."""
     monkeypatch.setattr(paths, "_BLOCK", 32)
     peaks = []
     for frames in 600, 2400:
         logits = log_softmax(4 * normal(1, frames, 4), axis=-1)
+        gc.collect()  # empties Python's free lists, whose reuse would not be counted
         tracemalloc.start()
         decode(logits, return_details=True)
         peaks.append(tracemalloc.get_traced_memory()[1])

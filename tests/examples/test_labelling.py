@@ -1,11 +1,15 @@
 """The labelling examples on small files of a user's own."""
 
+import importlib
 import re
 
+import numpy as np
 import pytest
+from scipy.io import wavfile
 
 import keras_seqlab as ksl
 from tests.examples.files import CHAINS, TAGGED, record
+from tests.helpers import ROOT, assert_close
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +55,82 @@ def test_dictate_digits(run, tmp_path):
     printed = run("dictate_digits", tmp_path, "--copies", 40, "--epochs", 8, "--transcribe", "own/stereo.wav")
     assert float(printed.split("Test label error rate: ")[1].split("%")[0]) < 20
     assert printed.splitlines()[-1].startswith("own/stereo.wav:")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--letters"]], ids=["words", "letters"])
+def test_live_dictation_from_a_list(run, tmp_path, options):
+    def say(name, words, rate):
+        tones = [
+            np.sin(2 * np.pi * {"a": 500, "o": 2000}[word] * np.arange(rate // 5) / rate) for word in words
+        ]
+        sound = np.concatenate([np.pad(tone, rate // 10) for tone in tones])
+        wavfile.write(tmp_path / name, rate, np.stack([sound, sound / 2], axis=1).astype("float32"))
+        return f"{name};{' '.join(words).capitalize()}.\n"
+
+    lines = [
+        say(f"{n}.wav", words, 16000) for n, words in enumerate(["ao", "oa", "aa", "oo", "a", "oao"] * 3)
+    ]
+    (tmp_path / "list.csv").write_text("".join(lines))
+    say("new.wav", "aooa", 44100)
+    printed = run("dictate_digits", "list.csv", "--live", "--epochs", 16, "--transcribe", "new.wav", *options)
+    *so_far, last = printed.split("without an error")[1].splitlines()[1:]
+    assert last == "new.wav: a o o a"
+    times = [float(line.split(" s ")[0]) for line in so_far]  # the texts are guesses, which may be revised
+    assert len(times) >= 3
+    assert times[0] < 1 < times[-1]
+
+
+@pytest.fixture
+def read_list(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    for name in "a.wav", "b.wav":
+        record(tmp_path / name, 400)
+
+    def read(text):
+        (tmp_path / "list.txt").write_bytes(text.encode())
+        found = importlib.import_module("recordings").read_list(tmp_path / "list.txt", "utf-8")
+        return [(recording.path.name, " ".join(recording.words)) for recording in found]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a.wav,"Yes, café."\nb.wav,007\n',
+        "\ufeffMy list\r\n\r\nText;File\r\nyes café;a.wav\r\n;\r\n007;.\\b.wav\r\n",
+        'client_id\tpath\tsentence\tage\nx\ta.wav\t"Yes, cafe\u0301\t30\ny\tb.wav\t007\t\n',
+        "a|Yes, café!\nb|007",
+        "a.wav  yes, café\nb.wav 007\n",
+    ],
+)
+def test_lists_of_recordings_as_people_save_them(read_list, text):
+    assert read_list(text) == [("a.wav", "yes café"), ("b.wav", "007")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("c.wav,one\na.wav,two\n", "line 1: there is no file 'c.wav'"),
+        ("c|one\na|two\n", "line 1: there is no file 'c'"),
+        ("a.wav,one\nb.wav,\n", "line 2 has no transcript"),
+        ("a.wav,one\nb.wav,two, three\n", "line 2 has too many cells"),
+        ("a.wav,jo,one\n", "which of .* is the transcript"),
+        ("a.wav\nb.wav\n", "names no WAV file beside a transcript"),
+    ],
+)
+def test_bad_lists_of_recordings_are_named(read_list, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_list(text)
+
+
+def test_live_features_do_not_depend_on_the_chunks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    live = importlib.import_module("speech_features").LiveFeatures
+    sound = np.random.default_rng(0).normal(size=9000) * np.hanning(9000)
+    chunks = list(map(live(22050), np.split(sound, [0, 100, 700, 701, 5000])))
+    assert_close(np.concatenate(chunks), live(22050)(sound))
 
 
 @pytest.mark.parametrize("name", ["tag_words", "tag_entities", "protein_structure"])

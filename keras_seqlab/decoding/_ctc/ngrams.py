@@ -27,6 +27,7 @@ class NGrams:
         self._path = path = Path(path).expanduser().absolute()
         with path.open("rb") as file:
             is_binary = file.read(7) == b"mmap lm"
+        self.words: list[str] | None
         try:
             self.words, is_strict = (None, True) if is_binary else _vocabulary(path)
             if is_strict:
@@ -94,7 +95,7 @@ def _vocabulary(path: Path) -> tuple[list[str], bool]:
     is_strict = next(lines, "") == "\\data\\\n" and path.suffix != ".gz"
     if "\\1-grams:" not in map(str.strip, lines):
         raise ValueError("It has no line '\\1-grams:'.")
-    words = []
+    words: list[str] = []
     for line in lines:
         if line.startswith("\\"):
             return [word for word in words if word not in _MARKERS], is_strict and "2" in line
@@ -105,7 +106,8 @@ def _vocabulary(path: Path) -> tuple[list[str], bool]:
 
 def _strict_lines(path: Path) -> Iterator[str]:
     """The same model as KenLM wants it. Other toolkits write a preamble, or spaces for tabs."""
-    counts, order = [], 0
+    counts: list[str] = []
+    order = 0
     for fields in filter(None, map(_fields, _lines(path))):
         if heading := re.fullmatch(r"\\(\d+)-grams:", fields[0]):
             if not order:

@@ -122,7 +122,7 @@ class Reading:
         del labels[words[-1][2] + 1 :], found_at[len(labels) :]
 
         # A further column, the gap, is a blank or a separator. It takes the blank's place around the words.
-        frames, separator = np.concatenate(self._frames), self._alphabet.separator
+        frames, separator = np.concatenate(self._frames or []), self._alphabet.separator
         either, gap = frames[:, sorted({0, separator})], frames.shape[1]
         frames = np.column_stack([frames, either.max(axis=1)])
         states = paths.states_of(labels)
