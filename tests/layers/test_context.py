@@ -156,6 +156,7 @@ def test_nested_tensors_with_their_own_masks_in_a_saved_model(both_ways, tmp_pat
         ({"context": MEMORY[..., :2]}, ValueError, r"built for a `context` of shape \(5, 4, 3\)"),
         ({"context": (MEMORY, MEMORY)}, ValueError, "built for a `context` of shape"),
         ({"context": MEMORY, "context_mask": MASK}, ValueError, r"shape \(5, 5\) for a context of shape"),
+        ({"context": MEMORY, "context_mask": REAL.sum(axis=1)}, ValueError, r"shape \(5,\) for a context"),
         ({"context": MEMORY, "context_mask": np.where(REAL, 0, -1e9)}, ValueError, "negative values"),
     ],
 )
@@ -241,6 +242,17 @@ def test_a_subclass_may_override_call_or_build(own, both_ways):
     assert_close(found, plain(X))
     stored = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
     assert keras.saving.deserialize_keras_object(stored, {"Own": kind}).count_params() == layer.count_params()
+
+
+def test_a_trace_builds_a_subclass_whose_build_takes_one_shape():
+    class Shifted(OwnBuild, layers.SimpleRNN):
+        def step(self, projected, state, cell):
+            return super().step(projected + cell.context, state, cell)
+
+    layer, shifts = Shifted(2), normal(5, 2, seed=5)
+    found = layer.trace(X, context=shifts)["output"]
+    kernel, recurrent_kernel, bias = layer.get_weights()
+    assert_close(found[1], recurrent.simple([kernel, recurrent_kernel, bias + shifts[1]], X[1])[0])
 
 
 def test_masks_pass_through_a_call_that_does_not_name_them():

@@ -164,6 +164,8 @@ def test_fit_draws_anew_at_each_step_and_counts_hidden_tokens_alone(length):
         (lambda: tiny("ctc").generate(SOURCE, suppress_tokens=[2]), "spare the end token"),
         (lambda: tiny("learned").generate(SOURCE, suppress_tokens={3, 4, 5}), "one ordinary token"),
         (lambda: make("ctc").compile(loss="sparse_categorical_crossentropy"), "Leave `loss` out"),
+        (lambda: make("ctc").compile(loss="ctc"), "Keras's own CTC"),
+        (lambda: make("ctc").compile(loss={"tokens": keras.losses.CTC()}), "Keras's own CTC"),
         (lambda: make("ctc", steps_per_token=0), "steps_per_token=0"),
         (lambda: make("learned", steps_per_token=2), "needs length_mode='ctc'"),
         (lambda: tiny("learned").generate(SOURCE, n_best=2), "n_best=2"),

@@ -119,6 +119,8 @@ def test_strings_are_translated_and_aligned():
     weights, source, target = model.align(texts[0], "A dog.", tokenizer)
     assert ("".join(source), "".join(target[:-1])) == (texts[0], "A dog.")
     assert_close(weights.sum(axis=1), np.ones(len(target)))
+    _, source, target = model.align("狗A", "é", tokenizer)  # a token for each byte
+    assert (source, target) == (["狗", "狗", "狗", "A"], ["é", "é", "[SEP]"])
 
 
 @slow

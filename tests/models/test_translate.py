@@ -118,6 +118,7 @@ def test_each_text_keeps_its_own_prefix(model, tokenizer):
     assert all(map(str.startswith, found, prefixes))
     assert found == [translate(text, prefix=prefix) for text, prefix in zip(SOURCES, prefixes, strict=True)]
     assert found[1] == translate(SOURCES[1])
+    assert translate(["a dog", " "], prefix="ein")[1] == ""
     assert found[4] == translate(SOURCES, prefix="ein ")[4]
 
 
@@ -132,6 +133,34 @@ def test_the_best_few_and_samples(model, tokenizer):
     samples = translate(["a dog"] * 4, temperature=9.0, seed=1, batch_size=2)
     assert len(set(samples)) == 4
     assert samples == translate(["a dog"] * 4, temperature=9.0, seed=1)
+
+
+@may_cut
+@quick_on_torch_only
+def test_bans_from_a_generator_hold_in_every_batch(model, tokenizer):
+    translate = functools.partial(model.translate, ["a dog"] * 2, tokenizer, max_length=2, batch_size=1)
+    first = model.generate(ids_of(tokenizer, ["a dog"]), max_length=2)[:, 0]
+    wanted = translate(suppress_tokens=first)
+    assert wanted != translate()
+    assert translate(suppress_tokens=iter(first)) == wanted
+    assert translate(bad_words_ids=([token] for token in first)) == wanted
+
+
+@may_cut
+def test_a_model_that_may_have_learned_to_read_start_and_end_tokens_is_told(echo, tokenizer):
+    size = tokenizer.vocabulary_size
+    with pytest.warns(UserWarning, match=r"ids from `tokenizer\(texts\)`"):
+        assert type(echo[0])(size, size, **SIZES).translate("7", tokenizer, max_length=2) == "77"
+
+
+@quick_on_torch_only
+def test_a_cut_names_the_limit_that_made_it(tokenizer):
+    model = KINDS["at once"](tokenizer, length_mode="fixed", tie_embeddings=None)
+    model.output_dense.bias.assign(np.eye(tokenizer.vocabulary_size, dtype="float32")[9] * 99)
+    with pytest.warns(UserWarning, match="at 12 tokens. Train with a higher `max_target_length`"):
+        model.translate("a dog", tokenizer, max_length=50)
+    with pytest.warns(UserWarning, match="at 5 tokens. Raise `max_length`"):
+        model.translate("a dog", tokenizer, max_length=5)
 
 
 def test_the_limit_on_length_is_each_texts_own_and_a_cut_is_told(echo, tokenizer):
@@ -187,6 +216,8 @@ def test_another_tokenizer_is_refused(model, tokenizer, tmp_path):
     [
         (lambda model, t: model.make_dataset(SOURCES, TARGETS[:3], tokenizer=t), "Received 5 and 3"),
         (lambda model, t: model.make_dataset(SOURCES, TARGETS), "Pass `tokenizer=`"),
+        (lambda model, t: model.make_dataset(iter(SOURCES), iter(TARGETS)), "Pass `tokenizer=`"),
+        (lambda model, t: model.make_dataset([[5]], ["a"]), "`targets`.*Pass `tokenizer=`"),
         (lambda model, t: model.make_dataset("a.en", "a.de", tokenizer=t), "a list of strings"),
         (lambda model, t: model.make_dataset(["a"], [None], tokenizer=t), r"`targets\[0\]` must be a string"),
         (lambda model, t: model.generate(SOURCES, max_length=3), "Call `translate"),

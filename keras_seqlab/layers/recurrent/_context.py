@@ -76,7 +76,8 @@ def _with_mask(owner: str, sequences: Tensor, tensor: Tensor, mask: Any, dtype: 
     if mask is None:
         return tensor, ops.ones(ops.shape(tensor)[:2], "bool")
     rank, message = len(mask.shape), f"`context_mask` of {owner} must cover the first axes of the context"
-    if not rank or not _checks.shapes_agree(tuple(mask.shape), shape[:rank]):
+    least = 2 if len(shape) > 2 else 1  # lengths would pass for a mask that is true for every sequence
+    if rank < least or not _checks.shapes_agree(tuple(mask.shape), shape[:rank]):
         raise ValueError(
             f"{message}, as (batch, steps) does, and is true at real steps. Received shape "
             f"{tuple(mask.shape)} for a context of shape {shape}."
@@ -107,6 +108,13 @@ def check_read(layer: Any, context: Context | None) -> None:
 
 def shapes_of(context: Nested) -> Nested:
     return tree.map_structure(lambda x: tuple(x.shape) if hasattr(x, "shape") else None, context)
+
+
+def build_for(layer: keras.Layer, sequences: Tensor, context: Nested) -> None:
+    """Builds the layer as a call would. A subclass's own `build` may take one shape alone."""
+    if not layer.built:
+        is_asked = context is not None and "context_shape" in inspect.signature(type(layer).build).parameters
+        layer.build(tuple(sequences.shape), *([shapes_of(context)] if is_asked else []))
 
 
 def check_widths(layer: keras.Layer, context: Nested, built_for: Nested) -> None:

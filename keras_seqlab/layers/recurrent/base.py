@@ -324,8 +324,7 @@ class Recurrent(keras.Layer):
         """
         mask = _masks.attached_to(sequences) if mask is None else mask
         sequences = ops.cast(sequences, self.compute_dtype)
-        if not self.built:
-            self.build(tuple(sequences.shape), *([] if context is None else [_context.shapes_of(context)]))
+        _context.build_for(self, sequences, context)
         mask = _masks.resolve(sequences, mask)
         run = self._prepare(sequences, initial_state, mask, False, context, context_mask).time_major()
         _, trace = _loops.plain(self, run, traced=True)

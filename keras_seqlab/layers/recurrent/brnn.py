@@ -213,8 +213,7 @@ class BRNN(keras.Layer):
                     f"({type(direction).__name__}) has no such cell. Copy its weights into one to trace it."
                 )
         sequences = ops.convert_to_tensor(sequences)
-        if not self.built:
-            self.build(tuple(sequences.shape), *([] if context is None else [_context.shapes_of(context)]))
+        _context.build_for(self, sequences, context)
         forward, backward = (
             direction.trace(sequences, state, mask, **self._shared(context, context_mask))
             for direction, state in zip(self._directions, self._split(initial_state), strict=True)

@@ -72,6 +72,16 @@ def encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return [ids for part in parts for ids in tokenizer._cutter.ids(part)]
 
 
+def labels(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """Each token's text. One that holds only some of a character's bytes shares the text of the next."""
+    found: list[str] = []
+    for stop in range(1, len(ids) + 1):
+        text = tokenizer.decode(ids[len(found) : stop])
+        if stop == len(ids) or not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            found += [text] * (stop - len(found))
+    return found
+
+
 def translate(
     model: Any,
     texts: list[str],
@@ -85,13 +95,15 @@ def translate(
     """`Seq2Seq.translate` for a list of texts."""
     if options.pop("return_details", False):
         raise ValueError("`translate` returns strings. For scores, call `generate` on the texts' ids.")
+    # Every batch needs the bans, and a generator of them would serve only the first.
+    options = {name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()}
     sources = encode(tokenizer, texts)
     # A space belongs to the token after it, so a prefix that ended in one would bar every whole word.
     forced = encode(tokenizer, [prefix.rstrip(" ") for prefix in prefixes])
     rooms = {}
     for index, (text, ids, prefix) in enumerate(zip(texts, sources, forced, strict=True)):
         _check_lengths(index, len(ids), len(prefix), max_length)
-        if text.strip() or prefix:
+        if text.strip():
             rooms[index] = model._room_for(len(ids), len(prefix))
     order = sorted(rooms, key=lambda index: (rooms[index], len(sources[index])))
     seed, n_best = options.get("seed"), options.get("n_best")
@@ -116,15 +128,18 @@ def translate(
             rows = rows[rows[:, 0] != 0]  # fewer than `n_best` outputs may be possible
             outputs[index] = [_decode(tokenizer, row) for row in rows]
             if not (rows == model.end_token_id).any(axis=1).all():
-                cut[index] = limit
+                cut[index] = int(np.count_nonzero(rows, axis=1).max())
         done += len(part)
         if verbose:
             progress.update(done)
     if cut:
+        length = cut[min(cut)]
+        is_widest = length == getattr(model, "max_target_length", None)
+        remedy = "Train with a higher `max_target_length`" if is_widest else "Raise `max_length`"
         warnings.warn(
             f"{len(cut)} of {len(texts)} translations were cut before their end: those of the texts "
-            f"{brief(sorted(cut))}, the first at {cut[min(cut)]} tokens. Raise `max_length`, unless the "
-            "model is repeating itself, as one with little training does.",
+            f"{brief(sorted(cut))}, the first at {length} tokens. {remedy}, unless the model is "
+            "repeating itself, as one with little training does.",
             stacklevel=3,
         )
     return outputs if n_best is not None else ["".join(best) for best in outputs]

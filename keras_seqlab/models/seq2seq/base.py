@@ -1,6 +1,5 @@
 """The encoder and decoder stacks that both Transformers are made of."""
 
-import math
 from typing import Any
 
 import keras
@@ -11,8 +10,8 @@ from keras_seqlab._config import config_of
 from keras_seqlab._types import Config, Named, Nested, Tensor
 from keras_seqlab.layers import PositionalEncoding, TransformerDecoder, TransformerEncoder
 from keras_seqlab.layers.transformer._dropout import Dropout
-from keras_seqlab.layers.transformer._parts import as_matrix, look_up, norm
-from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq
+from keras_seqlab.layers.transformer._parts import norm
+from keras_seqlab.models.seq2seq.common import SOURCE, Seq2Seq
 from keras_seqlab.optimizers import TransformerSchedule
 
 
@@ -45,22 +44,17 @@ class EncoderDecoder(Seq2Seq):
             target_vocabulary_size,
             start_token_id=start_token_id,
             end_token_id=end_token_id,
+            hidden_dim=hidden_dim,
+            tie_embeddings=tie_embeddings,
             label_smoothing=label_smoothing,
             **kwargs,
         )
         self.num_layers = _checks.count("num_layers", num_layers)
         self.num_heads = _checks.count("num_heads", num_heads)
-        self.hidden_dim = _checks.count("hidden_dim", hidden_dim)
         self.intermediate_dim = _checks.count("intermediate_dim", intermediate_dim)
         self.num_decoder_layers = _checks.count(
             "num_decoder_layers", num_layers if num_decoder_layers is None else num_decoder_layers
         )
-        self.tie_embeddings = _checks.one_of("tie_embeddings", tie_embeddings, (None, "target", "all"))
-        if tie_embeddings == "all" and source_vocabulary_size != target_vocabulary_size:
-            raise ValueError(
-                f"tie_embeddings='all' needs one vocabulary. Received the sizes {source_vocabulary_size} and "
-                f"{target_vocabulary_size}. Use 'target' to tie the decoder's table and the output alone."
-            )
         self.dropout = _checks.rate("dropout", dropout)
         self.attention_dropout = self.dropout if attention_dropout is None else attention_dropout
         self.activation = keras.activations.get(activation)
@@ -80,21 +74,12 @@ class EncoderDecoder(Seq2Seq):
             layer.build(*shapes)
             return layer
 
-        def table(name: str, size: int) -> keras.Layer:
-            start = keras.initializers.RandomNormal(stddev=self.hidden_dim**-0.5)  # 1 once it is scaled
-            layer = keras.layers.ReversibleEmbedding(
-                size, self.hidden_dim, embeddings_initializer=start, dtype=dtype, name=name
-            )
-            return built(layer, shape[:2])
-
         def block(kind: type, name: str, *shapes: Nested) -> keras.Layer:
             options = ("dropout", "attention_dropout", "activation", "layer_norm_epsilon", "normalize_first")
             chosen = {option: getattr(self, option) for option in options} | {"dtype": dtype, "name": name}
             return built(kind(self.intermediate_dim, self.num_heads, **chosen), *shapes)
 
-        if self.tie_embeddings != "all":
-            self.source_embedding = table("source_embedding", self.source_vocabulary_size)
-        self.target_embedding = table("target_embedding", self.target_vocabulary_size)
+        self._make_tables()
         self.positional_encoding = built(PositionalEncoding(dtype=dtype, name="positional_encoding"), shape)
         self._embedding_dropout = Dropout(self.dropout, dtype=dtype, name="embedding_dropout")
         self.encoder_blocks = [
@@ -109,20 +94,12 @@ class EncoderDecoder(Seq2Seq):
         if self.normalize_first:
             self.encoder_norm = norm(self, "encoder_norm", self.hidden_dim)
             self.decoder_norm = norm(self, "decoder_norm", self.hidden_dim)
-        if self.tie_embeddings is None:
-            dense = keras.layers.Dense(self.target_vocabulary_size, dtype=dtype, name="output_dense")
-            self.output_dense = built(dense, shape)
+        self._make_output_dense()
 
     def _embed(
         self, name: str, ids: Tensor, mask: Tensor | None, training: bool, positions: Tensor | None = None
     ) -> Tensor:
-        shared = name == TARGET or self.tie_embeddings == "all"
-        table = self.target_embedding if shared else self.source_embedding
-        ids, outside = _checks.indices(
-            ids, table.input_dim, name, "Use the ids that this model was made for."
-        )
-        rows = _checks.nan_where(outside, table(ids) if table.quantization_mode else look_up(table, ids))
-        x = self.positional_encoding(rows * math.sqrt(self.hidden_dim), mask=mask, positions=positions)
+        x = self.positional_encoding(self._vectors_of(name, ids), mask=mask, positions=positions)
         return self._embedding_dropout(x, training=training)
 
     def _encode(self, source: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
@@ -137,11 +114,7 @@ class EncoderDecoder(Seq2Seq):
         return [block.cache_of(memory, mask=mask) for block in self.decoder_blocks]
 
     def _logits(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        x = self.decoder_norm(x) if self.normalize_first else x
-        if self.tie_embeddings is None:
-            logits = as_matrix(self.output_dense, x)
-        else:
-            logits = as_matrix(lambda steps: self.target_embedding(steps, reverse=True), x)
+        logits = self._token_scores(self.decoder_norm(x) if self.normalize_first else x)
         return _masks.attach(_masks.zero_padding(logits, mask), mask)
 
     def _compile_defaults(self) -> Config:
@@ -150,6 +123,6 @@ class EncoderDecoder(Seq2Seq):
         return super()._compile_defaults() | {"optimizer": optimizer}
 
     def get_config(self) -> Config:
-        sizes = ("num_layers", "num_decoder_layers", "num_heads", "hidden_dim", "intermediate_dim")
-        others = ("tie_embeddings", "layer_norm_epsilon", "normalize_first", "activation")
+        sizes = ("num_layers", "num_decoder_layers", "num_heads", "intermediate_dim")
+        others = ("layer_norm_epsilon", "normalize_first", "activation")
         return super().get_config() | config_of(self, *sizes, "dropout", "attention_dropout", *others)

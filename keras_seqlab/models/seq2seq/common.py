@@ -1,6 +1,8 @@
-"""What every sequence-to-sequence model has, whatever its layers: ids, batches, text and metrics."""
+"""What every sequence-to-sequence model has, whatever its layers: embeddings, batches, text and metrics."""
 
-from collections.abc import Iterable, Mapping
+import math
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import keras
@@ -11,7 +13,9 @@ from keras_seqlab import _checks, _masks
 from keras_seqlab._config import config_of
 from keras_seqlab._types import Config, Named, Nested, Tensor
 from keras_seqlab.data import BucketedDataset, Tokenizer
+from keras_seqlab.data._checks import brief
 from keras_seqlab.decoding import _ids
+from keras_seqlab.layers.transformer._parts import as_matrix, look_up
 from keras_seqlab.losses import TokenCrossentropy
 from keras_seqlab.models.base import Model
 from keras_seqlab.models.seq2seq import _text
@@ -29,6 +33,8 @@ class Seq2Seq(Model):
         *,
         start_token_id: int,
         end_token_id: int,
+        hidden_dim: int,
+        tie_embeddings: str | None,
         label_smoothing: float,
         **kwargs: Any,
     ) -> None:
@@ -40,6 +46,13 @@ class Seq2Seq(Model):
         self.start_token_id, self.end_token_id = _ids.special(
             start_token_id, end_token_id, self.target_vocabulary_size
         )
+        self.hidden_dim = _checks.count("hidden_dim", hidden_dim)
+        self.tie_embeddings = _checks.one_of("tie_embeddings", tie_embeddings, (None, "target", "all"))
+        if tie_embeddings == "all" and source_vocabulary_size != target_vocabulary_size:
+            raise ValueError(
+                f"tie_embeddings='all' needs one vocabulary. Received the sizes {source_vocabulary_size} and "
+                f"{target_vocabulary_size}. Use 'target' to tie the decoder's table and the output alone."
+            )
         self.label_smoothing = _checks.rate("label_smoothing", label_smoothing)
 
     @classmethod
@@ -93,7 +106,8 @@ class Seq2Seq(Model):
             sources, targets = _text.in_order("sources", sources), _text.in_order("targets", targets)
             _check_counts(sources, targets)
             sources, targets = _text.encode(tokenizer, sources), _text.encode(tokenizer, targets)
-        _refuse_text("sources", sources, "Pass `tokenizer=` too.")
+        sources = _unless_text("sources", sources, "Pass `tokenizer=` too.")
+        targets = _unless_text("targets", targets, "Pass `tokenizer=` too, and the sources as text.")
         sources = [row[row != 0] for row in self._source_rows(sources)]
         labels = []
         for index, row in enumerate(_ids.rows("targets", targets, self.target_vocabulary_size)):
@@ -136,7 +150,7 @@ class Seq2Seq(Model):
             texts: The sources. A lone string gives a lone result.
             tokenizer: The model's tokenizer.
             prefix: The words that every output must begin with, or a list with such a string for each text.
-                Spaces at its end are left to the model.
+                Spaces at its end are left to the model, which may also lengthen its last word.
             max_length: The most tokens in an output, the end token included. By default, at least 64 and at
                 least three times its source's. A warning names the texts whose translations were cut.
             batch_size: The texts that run together. By default 64, and fewer of long ones.
@@ -160,6 +174,14 @@ class Seq2Seq(Model):
             )
         max_length = None if max_length is None else _checks.count("max_length", max_length)
         batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
+        if self._tokenizer_fingerprint is None:
+            warnings.warn(
+                "`translate` gives the model its sources without the start and end tokens, as `make_dataset` "
+                "does with strings. If you trained it on ids from `tokenizer(texts)`, which have both, its "
+                "translations will be worse: call `generate` on such ids. A model from `from_tokenizer` "
+                "reads both forms alike, and gives no warning.",
+                stacklevel=2,
+            )
         verbose = len(listed) > 64 if verbose is None else verbose
         found = _text.translate(self, listed, tokenizer, prefixes, max_length, batch_size, verbose, options)
         return found[0] if isinstance(texts, str) else found
@@ -174,6 +196,39 @@ class Seq2Seq(Model):
     def _decoder_rows(self, labels: list[list[int]]) -> list[list[int]]:
         """What the decoder is given in training, for these targets with their end tokens."""
         return [[self.start_token_id, *row[:-1]] for row in labels]
+
+    def _make_tables(self) -> None:
+        def table(name: str, size: int) -> keras.Layer:
+            start = keras.initializers.RandomNormal(stddev=self.hidden_dim**-0.5)  # 1 once it is scaled
+            layer = keras.layers.ReversibleEmbedding(
+                size, self.hidden_dim, embeddings_initializer=start, dtype=self.dtype_policy, name=name
+            )
+            layer.build((None, None))
+            return layer
+
+        if self.tie_embeddings != "all":
+            self.source_embedding = table("source_embedding", self.source_vocabulary_size)
+        self.target_embedding = table("target_embedding", self.target_vocabulary_size)
+
+    def _make_output_dense(self) -> None:
+        if self.tie_embeddings is None:
+            size = self.target_vocabulary_size
+            self.output_dense = keras.layers.Dense(size, dtype=self.dtype_policy, name="output_dense")
+            self.output_dense.build((None, None, self.hidden_dim))
+
+    def _vectors_of(self, name: str, ids: Tensor) -> Tensor:
+        """`√hidden_dim E[ids]`, from the table for the input of this name."""
+        shared = name == TARGET or self.tie_embeddings == "all"
+        table = self.target_embedding if shared else self.source_embedding
+        remedy = "Use the ids that this model was made for."
+        ids, outside = _checks.indices(ids, table.input_dim, name, remedy)
+        vectors = _checks.nan_where(outside, table(ids) if table.quantization_mode else look_up(table, ids))
+        return vectors * math.sqrt(self.hidden_dim)
+
+    def _token_scores(self, x: Tensor) -> Tensor:
+        if self.tie_embeddings is None:
+            return as_matrix(self.output_dense, x)
+        return as_matrix(lambda steps: self.target_embedding(steps, reverse=True), x)
 
     def _read(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         if not isinstance(inputs, Mapping) or not {SOURCE, TARGET} <= set(inputs):
@@ -204,8 +259,7 @@ class Seq2Seq(Model):
 
     def _sources(self, sources: Any) -> np.ndarray | list[np.ndarray]:
         """The checked argument of `generate`: an array as an array, and anything else as a list of rows."""
-        _refuse_text("sources", sources, "Call `translate(texts, tokenizer)`.")
-        rows = self._source_rows(sources)
+        rows = self._source_rows(_unless_text("sources", sources, "Call `translate(texts, tokenizer)`."))
         return np.stack(rows) if getattr(sources, "ndim", 0) == 2 and rows[0].size else rows
 
     def _compile_defaults(self) -> Config:
@@ -223,7 +277,9 @@ class Seq2Seq(Model):
 
     def get_config(self) -> Config:
         tokens = ("source_vocabulary_size", "target_vocabulary_size", "start_token_id", "end_token_id")
-        config = super().get_config() | config_of(self, *tokens, "label_smoothing")
+        config = super().get_config() | config_of(
+            self, *tokens, "hidden_dim", "tie_embeddings", "label_smoothing"
+        )
         if self._tokenizer_fingerprint is not None:
             config["tokenizer_fingerprint"] = self._tokenizer_fingerprint
         return config
@@ -234,12 +290,16 @@ def _check_counts(sources: list, targets: list) -> None:
         raise ValueError(f"Each source needs one target. Received {len(sources)} and {len(targets)}.")
 
 
-def _refuse_text(name: str, given: Any, remedy: str) -> None:
-    is_flat = isinstance(given, str | list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 1)
-    if is_flat and len(given) and isinstance(given[0], str):
+def _unless_text(name: str, given: Any, remedy: str) -> Any:
+    """`given`, or a list of its items if they can be read only once."""
+    given = list(given) if isinstance(given, Iterator) else given
+    is_flat = isinstance(given, Collection) and getattr(given, "ndim", 1) == 1
+    if is_flat and not isinstance(given, Mapping) and isinstance(first := next(iter(given), None), str):
         raise ValueError(
-            f"`{name}` must be (batch, time) ids, or a list of ids for each row, not text. {remedy}"
+            f"`{name}` must be (batch, time) ids, or a list of ids for each row, not text such as "
+            f"{brief(given if isinstance(given, str) else first)}. {remedy}"
         )
+    return given
 
 
 def token_weights(counted: Tensor, sample_weight: Tensor | None) -> Tensor:

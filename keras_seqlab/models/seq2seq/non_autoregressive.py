@@ -22,7 +22,7 @@ from keras_seqlab.metrics import TokenAccuracy
 from keras_seqlab.models.seq2seq._best_path import best_path, collapse
 from keras_seqlab.models.seq2seq._mask_predict import first_steps, lowest, mask_predict
 from keras_seqlab.models.seq2seq.base import EncoderDecoder
-from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, token_weights
+from keras_seqlab.models.seq2seq.common import TARGET, token_weights
 
 _LENGTH_LOSS_WEIGHT = 0.1
 _TOO_LONG = "Raise `max_target_length`, which counts the end token too."
@@ -373,7 +373,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         labels, weights = self._targets(y, y_pred, sample_weight)
         if self.length_mode == "ctc":  # metrics compare token with token, so they get those that are written
             logits, width = y_pred["tokens"], ops.shape(labels["tokens"])[1]
-            real = self._split_mask(ops.not_equal(x[SOURCE], 0))
+            real = self._split_mask(ops.not_equal(self._read(x)[0], 0))
             written = collapse(logits, ops.cast(ops.argmax(logits, axis=-1), "int32"), real, width)
             y_pred = {"tokens": _masks.attach(written, ops.not_equal(labels["tokens"], 0))}
         return super().compute_metrics(x, labels, y_pred, weights)
@@ -381,10 +381,11 @@ class NonAutoregressiveTransformer(EncoderDecoder):
     def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The optimizer, loss and metrics that you leave out suit this model."""
         super().compile(optimizer, loss, *args, **kwargs)
-        if self.length_mode == "ctc" and "crossentropy" in repr(self.loss).lower():
+        if self.length_mode == "ctc" and any(map(_cannot_score_ctc, keras.tree.flatten(self.loss))):
             raise ValueError(
-                "With length_mode='ctc' the decoder's steps are not aligned with the target, so a "
-                "cross-entropy does not apply. Leave `loss` out, which gives `ksl.losses.CTC`."
+                "With length_mode='ctc' the decoder's steps are padded, and are not aligned with the target, "
+                "so neither a cross-entropy nor Keras's own CTC applies. Leave `loss` out, which gives "
+                "`ksl.losses.CTC`."
             )
 
     def _compile_defaults(self) -> Config:
@@ -406,3 +407,8 @@ class NonAutoregressiveTransformer(EncoderDecoder):
     def get_config(self) -> Config:
         config = super().get_config() | config_of(self, "length_mode", "max_target_length", "seed")
         return config | {"steps_per_token": self._steps_per_token} if self.length_mode == "ctc" else config
+
+
+def _cannot_score_ctc(given: Any) -> bool:
+    loss = keras.losses.get(given)
+    return "crossentropy" in repr(loss).lower() or loss is keras.losses.ctc or type(loss) is keras.losses.CTC

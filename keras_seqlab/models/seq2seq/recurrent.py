@@ -1,6 +1,5 @@
 """A recurrent encoder and decoder, joined by attention (Bahdanau et al. 2015, Luong et al. 2015)."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from keras_seqlab.decoding._runner import Runner
 from keras_seqlab.decoding.search import PaddedSearch
 from keras_seqlab.layers import BRNN, LSTM
 from keras_seqlab.layers.transformer._dropout import Dropout
-from keras_seqlab.layers.transformer._parts import at_once, look_up
+from keras_seqlab.layers.transformer._parts import at_once
+from keras_seqlab.models.seq2seq import _text
 from keras_seqlab.models.seq2seq._attention_lstm import AttentionLSTM
 from keras_seqlab.models.seq2seq.common import SOURCE, TARGET, Seq2Seq
 from keras_seqlab.optimizers import TransformerSchedule
@@ -30,7 +30,7 @@ class Alignment(NamedTuple):
     Attributes:
         weights: (target length, source length). The attention for each target token sums to 1.
         source, target: The tokens, as text if there was a tokenizer and else as ids. The target's last is the
-            end token.
+            end token. Tokens that spell one character between them each show all of it.
     """
 
     weights: np.ndarray
@@ -101,18 +101,13 @@ class RecurrentSeq2Seq(Seq2Seq):
             target_vocabulary_size,
             start_token_id=start_token_id,
             end_token_id=end_token_id,
+            hidden_dim=_checks.count("hidden_dim", hidden_dim, minimum=2),
+            tie_embeddings=tie_embeddings,
             label_smoothing=label_smoothing,
             **kwargs,
         )
         self.num_layers = _checks.count("num_layers", num_layers)
-        self.hidden_dim = _checks.count("hidden_dim", hidden_dim, minimum=2)
         self.attention = _checks.one_of("attention", attention, ("additive", "dot", None))
-        self.tie_embeddings = _checks.one_of("tie_embeddings", tie_embeddings, (None, "target", "all"))
-        if tie_embeddings == "all" and source_vocabulary_size != target_vocabulary_size:
-            raise ValueError(
-                f"tie_embeddings='all' needs one vocabulary. Received the sizes {source_vocabulary_size} and "
-                f"{target_vocabulary_size}. Use 'target' to tie the decoder's table and the output alone."
-            )
         self.dropout = _checks.rate("dropout", dropout)
         tables = self.source_vocabulary_size + self.target_vocabulary_size
         _limits.check_weights(self, self.hidden_dim * (tables + 14 * self.num_layers * self.hidden_dim))
@@ -127,14 +122,9 @@ class RecurrentSeq2Seq(Seq2Seq):
         passed = 2 * width if self.attention else width  # from one decoder layer to the next
         recurrent: Config = {"return_sequences": True, "return_state": True, "dtype": dtype}
 
-        def built(layer: keras.Layer, *features: int) -> keras.Layer:
-            layer.build((None, None, *features))
+        def built(layer: keras.Layer, features: int) -> keras.Layer:
+            layer.build((None, None, features))
             return layer
-
-        def table(name: str, size: int) -> keras.Layer:
-            start = keras.initializers.RandomNormal(stddev=width**-0.5)  # 1 once it is scaled
-            options = {"embeddings_initializer": start, "dtype": dtype, "name": name}
-            return built(keras.layers.ReversibleEmbedding(size, width, **options))
 
         def dense(name: str, features: int, units: int, **options: Any) -> keras.Layer:
             return built(keras.layers.Dense(units, dtype=dtype, name=name, **options), features)
@@ -152,9 +142,7 @@ class RecurrentSeq2Seq(Seq2Seq):
                 return built(AttentionLSTM(width, attention=self.attention, name=name, **recurrent), width)
             return built(LSTM(width, name=name, **recurrent), passed)
 
-        if self.tie_embeddings != "all":
-            self.source_embedding = table("source_embedding", self.source_vocabulary_size)
-        self.target_embedding = table("target_embedding", self.target_vocabulary_size)
+        self._make_tables()
         self._dropout = Dropout(self.dropout, dtype=dtype, name="dropout")
         self.encoder_layers = [encoder(f"encoder_{index}") for index in range(self.num_layers)]
         if self.attention:
@@ -165,8 +153,7 @@ class RecurrentSeq2Seq(Seq2Seq):
             _backend.track(self, layer.name, layer)
         self.readout_dense = dense("readout_dense", passed + width, width, activation="tanh")
         self.readout_norm = norm("readout_norm")
-        if self.tie_embeddings is None:
-            self.output_dense = dense("output_dense", width, self.target_vocabulary_size)
+        self._make_output_dense()
 
     def call(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
         source, target = self._read(inputs)
@@ -215,9 +202,8 @@ class RecurrentSeq2Seq(Seq2Seq):
         data = self.make_dataset(sources, targets, tokenizer, batch_size=64, shuffle=False)
 
         def tokens(ids: np.ndarray) -> list:
-            return [
-                each if tokenizer is None else tokenizer.decode([each]) for each in ids[ids != 0].tolist()
-            ]
+            real = ids[ids != 0].tolist()
+            return real if tokenizer is None else _text.labels(tokenizer, real)
 
         alignments = []
         for index in range(len(data)):
@@ -234,12 +220,7 @@ class RecurrentSeq2Seq(Seq2Seq):
         return {"weights": ops.cast(trace["alignment"], "float32")}
 
     def _embed(self, name: str, ids: Tensor, training: bool) -> Tensor:
-        shared = name == TARGET or self.tie_embeddings == "all"
-        table = self.target_embedding if shared else self.source_embedding
-        remedy = "Use the ids that this model was made for."
-        ids, outside = _checks.indices(ids, table.input_dim, name, remedy)
-        vectors = _checks.nan_where(outside, table(ids) if table.quantization_mode else look_up(table, ids))
-        return self._dropout(vectors * math.sqrt(self.hidden_dim), training=training)
+        return self._dropout(self._vectors_of(name, ids), training=training)
 
     def _encode(self, source: Tensor, training: bool = False) -> tuple[States, Named]:
         """The decoder's first states, and the further arguments of its first layer."""
@@ -270,15 +251,8 @@ class RecurrentSeq2Seq(Seq2Seq):
             h, read = x[..., : self.hidden_dim], x[..., self.hidden_dim :]
             x = ops.concatenate([h + self._dropout(y, training=training), read], axis=-1)
             new_states.append(state)
-        return self._logits(ops.concatenate([x, embedded], axis=-1)), new_states
-
-    def _logits(self, x: Tensor) -> Tensor:
-        x = self.readout_norm(at_once(self.readout_dense, x))
-        steps = ops.reshape(x, (-1, self.hidden_dim))  # XLA is far slower with a third axis, even of size 1
-        logits = (
-            self.target_embedding(steps, reverse=True) if self.tie_embeddings else self.output_dense(steps)
-        )
-        return ops.reshape(logits, (*ops.shape(x)[:2], self.target_vocabulary_size))
+        x = self.readout_norm(at_once(self.readout_dense, ops.concatenate([x, embedded], axis=-1)))
+        return self._token_scores(x), new_states
 
     def _start(self, source: Tensor, max_length: int) -> tuple[States, Named]:
         return self._encode(source)
@@ -293,5 +267,4 @@ class RecurrentSeq2Seq(Seq2Seq):
         return super()._compile_defaults() | {"optimizer": optimizer}
 
     def get_config(self) -> Config:
-        own = config_of(self, "num_layers", "hidden_dim", "attention", "tie_embeddings", "dropout")
-        return super().get_config() | own
+        return super().get_config() | config_of(self, "num_layers", "attention", "dropout")
