@@ -1,6 +1,6 @@
 """What each part of the faster pretraining recipe adds, for the tiny size on WikiText-2.
 
-python -m benchmarks.pretraining --steps 1000 --parts 0 1 2 3 4 5
+python -m benchmarks.pretraining --steps 1000 --parts 0 1 2 3 4 5 6
 
 Each part comes on top of those before it. A tenth of the documents of wiki.valid.raw are held out, and scored
 where they show [MASK]. The data is read from the folder $SEQLAB_DATA.
@@ -23,31 +23,48 @@ PARTS = (
     "Muon",
     "30% of the tokens masked",
     "a rate of 4e-3 in place of 1.5e-3",
+    "a weight decay of 0.1 in place of 0.01",
 )
 
 
-def measure(parts: int, steps: int) -> str:
-    short, modern, muon, more_masks, faster = (parts >= number for number in range(1, len(PARTS)))
+def prepare(
+    data: ksl.data.PretrainingDataset, parts: int, steps: int
+) -> tuple[ksl.models.BertPretrainer, ksl.data.PretrainingDataset]:
+    """A compiled model and its batches, with that many of the parts after the first."""
+    short, modern, muon, more_masks, faster, decay = (parts >= number for number in range(1, len(PARTS)))
     keras.utils.set_random_seed(0)
-    path = Path(os.environ["SEQLAB_DATA"], "wikitext-2-raw", "wiki.valid.raw")
-    tokenizer = ksl.data.WordPieceTokenizer.train(path, vocabulary_size=4000, verbose=False)
-    options = {"sequence_length": 64, "batch_size": 16, "verbose": False}
-    data, held_out = ksl.data.PretrainingDataset(path, tokenizer, **options).split(0.1)
-    epochs = max(1, round(steps / len(data)))
-    steps = epochs * len(data)
-    data = data.with_options(mask_rate=0.3 if more_masks else 0.15, short_first=steps // 2 * short)
     encoder = ksl.models.BertEncoder.from_size(
         "tiny",
-        tokenizer.vocabulary_size,
+        data.tokenizer.vocabulary_size,
         architecture="modernbert" if modern else "bert",
         position_initializer=ksl.initializers.Sinusoids(0.05),
     )
     model = ksl.models.BertPretrainer(encoder, token_counts=data.token_counts)
     rate = 4e-3 if faster else 1.5e-3
-    model.compile(ksl.optimizers.bert_optimizer(rate, total_steps=steps, muon=muon, bias_correction=True))
+    options = {"muon": muon, "bias_correction": True, "weight_decay": 0.1 if decay else 0.01}
+    model.compile(ksl.optimizers.bert_optimizer(rate, total_steps=steps, **options))
+    return model, data.with_options(mask_rate=0.3 if more_masks else 0.15, short_first=steps // 2 * short)
+
+
+def train(model: ksl.models.BertPretrainer, data: ksl.data.PretrainingDataset, steps: int) -> float:
+    """Returns the CPU seconds that it took."""
     started = time.process_time()
-    model.fit(data, epochs=epochs, shuffle=False, verbose=0)
-    seconds = time.process_time() - started
+    epochs, rest = divmod(steps, len(data))
+    if epochs:
+        model.fit(data, epochs=epochs, shuffle=False, verbose=0)
+    if rest:
+        model.fit(data, steps_per_epoch=rest, shuffle=False, verbose=0)
+    return time.process_time() - started
+
+
+def measure(parts: int, steps: int) -> str:
+    path = Path(os.environ["SEQLAB_DATA"], "wikitext-2-raw", "wiki.valid.raw")
+    tokenizer = ksl.data.WordPieceTokenizer.train(path, vocabulary_size=4000, verbose=False)
+    options = {"sequence_length": 64, "batch_size": 16, "verbose": False}
+    data, held_out = ksl.data.PretrainingDataset(path, tokenizer, **options).split(0.1)
+    steps = max(1, round(steps / len(data))) * len(data)
+    model, batches = prepare(data, parts, steps)
+    seconds = train(model, batches, steps)
     found = mask_report.scores(model, held_out, data.token_counts)
     return (
         f"{PARTS[parts]}: {found['loss']:.2f} nats (frequencies {found['frequency_loss']:.2f}), "
