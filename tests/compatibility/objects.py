@@ -131,6 +131,12 @@ def seq2seq(kind, source_size=9, **options):
     return model, PAIR | {"encoder_token_ids": IDS % source_size}
 
 
+def recurrent_seq2seq():
+    model = models.RecurrentSeq2Seq(9, 7, 2, 2)
+    model.compile()
+    return model, PAIR | {"encoder_token_ids": IDS % 9}
+
+
 # Each returns a compiled model and its inputs.
 MODELS = {
     "recurrent_layers": recurrent_layers,
@@ -177,6 +183,8 @@ MODELS = {
     "fixed_length": lambda: seq2seq(
         models.NonAutoregressiveTransformer, length_mode="fixed", max_target_length=4
     ),
+    "recurrent_seq2seq": recurrent_seq2seq,
+    "written_by_ctc": lambda: seq2seq(models.NonAutoregressiveTransformer, length_mode="ctc"),
 }
 
 
