@@ -73,6 +73,12 @@ class LabellingMetrics(keras.callbacks.Callback):
                     "`metrics` must list functions with distinct names, such as `ksl.metrics.entity_f1`, or "
                     f"name them in a dictionary. Received: {listed}."
                 )
+        if isinstance(decode, decoding.CTCDecoder):
+            raise TypeError(
+                "`decode` must give label ids, as `ksl.decoding.ctc_beam_search` does, and a `CTCDecoder` "
+                "gives text. To count word errors, split the texts of `data.predict(model, decode=decoder)` "
+                "and pass them to `ksl.metrics.label_error_rate`."
+            )
         if data.labels is None and {entity_f1, entity_scores} & {*metrics.values()}:
             raise ValueError("Entity scores need the tags' names. Pass them in order of id, as `labels`.")
         self._data, self._metrics, self._decode, self._prefix = data, metrics, decode, prefix

@@ -36,7 +36,8 @@ class CTCDecoder:
             `lexicon` also KenLM's binary format. It needs the extra `ngrams`.
         language_model_weight: Multiplies the model's natural logarithms.
         word_bonus: Added for each word. Raise it if words go missing, as they do where a lexicon fits
-            the frames worse than silence does. Lower it if words are split.
+            the frames worse than silence does. Lower it if words are split. By default it is 0, and there is
+            a warning when words go missing.
         hotwords: Words or phrases to favour: a list, or a dictionary with a bonus for each. They join the
             lexicon.
         hotword_bonus: Added each time that an entry of that list is written.
@@ -62,7 +63,7 @@ class CTCDecoder:
         lexicon: Iterable[str] | str | os.PathLike[str] | None = None,
         language_model: str | os.PathLike[str] | None = None,
         language_model_weight: float = 0.5,
-        word_bonus: float = 0.0,
+        word_bonus: float | None = None,
         hotwords: Iterable[str] | Mapping[str, float] | None = None,
         hotword_bonus: float = 5.0,
         separator: str | None = None,
@@ -76,7 +77,10 @@ class CTCDecoder:
         _limits.check_batch(num_beams=num_beams, labels=len(self._alphabet.labels))
         if (weight := finite("language_model_weight", language_model_weight)) < 0:
             raise ValueError(f"`language_model_weight` cannot be negative. Received: {weight!r}.")
-        word_bonus, hotword_bonus = finite("word_bonus", word_bonus), finite("hotword_bonus", hotword_bonus)
+        # No bonus suits every model: one that restores an overconfident model's words invents another's.
+        self._warns = word_bonus is None and not (lexicon is None and language_model is None)
+        word_bonus = finite("word_bonus", 0 if word_bonus is None else word_bonus)
+        hotword_bonus = finite("hotword_bonus", hotword_bonus)
         ngrams = None if language_model is None else NGrams(language_model)
         self._vocabulary = Vocabulary(self._alphabet, lexicon, ngrams, hotwords, hotword_bonus)
         self._scores = WordScores(self._alphabet, self._vocabulary, ngrams, weight, word_bonus)
@@ -106,7 +110,7 @@ class CTCDecoder:
     def _starter(self, n_best: int | None, return_details: bool) -> Callable[[], Reading]:
         check_n_best(n_best, self._num_beams)
         parts = self._alphabet, self._vocabulary, self._scores
-        return functools.partial(Reading, *parts, self._num_beams, n_best, return_details)
+        return functools.partial(Reading, *parts, self._num_beams, self._warns, n_best, return_details)
 
     def _frames(self, logits: Any, mask: Any) -> Iterable[np.ndarray]:
         rows = log_probabilities(logits, mask, self._from_logits, self._blank_index)

@@ -6,14 +6,21 @@ import pickle
 import sys
 import tracemalloc
 
+import keras
 import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
+from keras_seqlab.callbacks import LabellingMetrics
+from keras_seqlab.data import BucketedDataset
 from keras_seqlab.decoding import CTCDecoder, ctc_beam_search
 from keras_seqlab.decoding._ctc import paths
+from keras_seqlab.losses import CTC
+from keras_seqlab.metrics import label_error_rate
 from tests.helpers import MASK, assert_close, masked, normal, with_filler
 from tests.reference import ctc as reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:The text leaves out words")
 
 LABELS = ["<blank>", " ", "a", "b"]
 WORDS = ["a", "ab", "aa", "bab", "b"]
@@ -194,6 +201,33 @@ def test_a_favoured_word_survives_a_narrow_beam():
     assert CTCDecoder(ENGLISH, num_beams=2)(logits) == ["CARUZ"]
     assert CTCDecoder(ENGLISH, num_beams=2, hotwords=["Keras"], hotword_bonus=6)(logits) == ["KERAS"]
     assert CTCDecoder(ENGLISH, lexicon=["cars"], hotwords=["Keras"])(logits) == ["Keras"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_words_that_go_missing_are_reported_until_a_bonus_is_chosen():
+    words, misheard = ["one", "five", "today"], saying(ENGLISH, *"ONE|BBYY|ONE")
+    decoder = CTCDecoder(ENGLISH, lexicon=words)
+    with pytest.warns(UserWarning, match="leaves out words .* `word_bonus`"):
+        assert decoder(misheard[:, 4:7]) == [""]
+    stream = decoder.stream()
+    for frame in np.split(saying(ENGLISH, *"ONE|BY|ONE"), 10, axis=1):
+        stream(frame)
+    with pytest.warns(UserWarning, match="leaves out words"):
+        assert stream.finish() == ["one one"]
+    assert decoder(saying(ENGLISH, *"TO|DAY|FIVVES")) == ["today five"]
+    assert decoder(saying(ENGLISH, "<pad>", "|")) == [""]
+    assert CTCDecoder(ENGLISH, lexicon=words, word_bonus=0)(misheard[:, 4:7]) == [""]
+    assert CTCDecoder(ENGLISH, lexicon=words, word_bonus=10)(misheard[:, 4:7]) == ["one"]
+
+
+def test_a_dataset_gives_a_decoders_texts_and_a_callback_names_the_remedy():
+    rows = [saying(LABELS, *text)[0].astype("float32") for text in ("ab a", " ", "b")]
+    data = BucketedDataset(rows, [list("ab"), ["a"], ["b"]], labels=LABELS, lengths=1)
+    model = keras.Sequential([keras.Input((None, 4)), keras.layers.Masking()])
+    model.compile(loss=CTC())
+    assert data.predict(model, decode=CTCDecoder(LABELS)) == ["ab a", "", "b"]
+    with pytest.raises(TypeError, match="`CTCDecoder` gives text"):
+        LabellingMetrics(data, [label_error_rate], decode=CTCDecoder(LABELS))
 
 
 def test_the_labels_of_wav2vec2():

@@ -133,13 +133,15 @@ class BucketedDataset(keras.utils.PyDataset):
             model: A model with one output.
             decode: Turns the list of outputs into label ids, as `ksl.decoding.viterbi` does. The result then
                 holds each row's labels, by name if the dataset has `labels`. A CTC decoder gets the
-                `blank_index` and `from_logits` of the model's loss.
+                `blank_index` and `from_logits` of the model's loss. A `CTCDecoder` has its own, and its
+                texts are returned as they are.
         """
         if decode is None:
             return self._predict(model)[0]
         for loss in tree.flatten(getattr(model, "loss", None)):
             decode = _blank.decoder_for(loss, decode) if hasattr(loss, "blank_index") else decode
-        return self._named(self._predict(model, decode)[0])
+        results = list(self._predict(model, decode)[0])
+        return results if all(isinstance(row, str) for row in results) else self._named(results)
 
     @property
     def epoch(self) -> int:

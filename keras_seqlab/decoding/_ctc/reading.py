@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from keras_seqlab.decoding._ctc.vocabulary import Vocabulary
 from keras_seqlab.decoding._ctc.words import WordScores
 
 _LOG_ZERO = np.log(1e-30)  # as in the losses
+_MISSING_WORDS = (
+    "The text leaves out words that the model heard, because silence fits those frames better than any word "
+    "of the lexicon or the language model. To get the nearest words, pass a `word_bonus`: try 1 to 10 on "
+    "held-out data. To leave them out without this warning, pass `word_bonus=0`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +64,14 @@ class Reading:
         vocabulary: Vocabulary,
         scores: WordScores,
         num_beams: int,
+        warns_of_missing_words: bool,
         n_best: int | None,
         return_details: bool,
     ) -> None:
         self._alphabet, self._vocabulary, self._scores, self._n_best = alphabet, vocabulary, scores, n_best
         self._beam = Beam(num_beams, alphabet.separator, scores, n_best or 1)
         self._frames = [np.zeros((0, len(alphabet.letters)))] if return_details else None
+        self._heard = [0] if warns_of_missing_words else None  # each frame's best column, without repeats
         # What `so_far` last showed: the prefixes that lead to it, its words, and their first labels' places.
         self._path = self._beam.prefixes[:1]
         self._shown: list[str] = []
@@ -75,6 +83,9 @@ class Reading:
         self._beam.advance(frames)
         if self._frames is not None:
             self._frames.append(frames)
+        if self._heard is not None:
+            path = frames.argmax(axis=1)
+            self._heard += path[np.diff(path, prepend=self._heard[-1]) != 0].tolist()
 
     def so_far(self) -> str:
         """The best prefix's text. Only the part that has changed since the last call is spelled out again."""
@@ -109,11 +120,18 @@ class Reading:
             _, added, prefix = max(found, key=lambda entry: entry[0])
             ranked.append((Transcript(text, [], total, total + added), prefix))
         ranked.sort(key=lambda entry: -entry[0].score)
+        if self._heard is not None and self._leaves_out(self._heard, ranked[0][1].unwind()[0]):
+            warnings.warn(_MISSING_WORDS, stacklevel=3)
         results = [
             result.text if self._frames is None else dataclasses.replace(result, words=self._words(prefix))
             for result, prefix in ranked[: self._n_best or 1]
         ]
         return results if self._n_best else results[0]
+
+    def _leaves_out(self, heard: list[int], written: list[int]) -> bool:
+        """Whether words are gone. One that was only joined to its neighbour has kept its letters."""
+        before, after = ([word for word, _, _ in self._alphabet.split(each)] for each in (heard, written))
+        return len(after) < len(before) and len("".join(after)) < 0.9 * len("".join(before))
 
     def _words(self, prefix: Prefix) -> list[Word]:
         labels, found_at = prefix.unwind()
