@@ -5,7 +5,7 @@ in by name, and a user's functions, which promise to work step by step, are trie
 is a clause for the caller's error.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -101,8 +101,6 @@ def _axes_mixed_by(call: Call) -> list[int] | None:
         return [1]
     is_stock = type(operation).__module__.startswith("keras.") and not isinstance(operation, keras.Layer)
     name = type(operation).__name__ if is_stock else None
-    if is_one_of(operation, (layers.Normalization,)) and not operation.axis:
-        return []
     if is_one_of(operation, (layers.Rescaling,)):
         return list(range(-max(np.ndim(operation.scale), np.ndim(operation.offset)), 0))
     if is_one_of(operation, (layers.PReLU,)):
@@ -171,7 +169,10 @@ def fault_of_cell(layer: Recurrent, context: Nested = None) -> str | None:
 
 
 def sample_for(slot: Slot) -> Tensor:
-    return random_values((ROWS, *(size or STEPS for size in slot.shape[1:])), slot.dtype)
+    shape = (ROWS, *(size or STEPS for size in slot.shape[1:]))
+    if keras.backend.is_float_dtype(slot.dtype):
+        return random_values(shape, slot.dtype)
+    return ops.cast(random_values(shape, "float32") > 0.275, slot.dtype)  # any table of ids has 0 and 1
 
 
 def random_values(shape: Shape, dtype: str) -> Tensor:
@@ -180,7 +181,7 @@ def random_values(shape: Shape, dtype: str) -> Tensor:
 
 
 def treats_alone(function: Callable, inputs: Nested, leading: int, rows_too: bool = True) -> bool:
-    """Whether one entry along the `leading` axes gives, alone, what it gives among the others."""
+    """Whether entries along the `leading` axes give, alone, what they give among the others."""
 
     def results(inputs: Nested) -> list[np.ndarray]:
         return [ops.convert_to_numpy(part).astype("float64") for part in tree.flatten(function(inputs))]
@@ -190,11 +191,17 @@ def treats_alone(function: Callable, inputs: Nested, leading: int, rows_too: boo
     whole = results(inputs)
     if any(part.shape[:leading] != tuple(first.shape[:leading]) for part in whole):
         return False
-    middle = tuple(slice(size // 2, size // 2 + 1) for size in first.shape[:leading])
-    middle = middle if rows_too else (slice(None), *middle[1:])
-    alone = results(tree.map_structure(lambda tensor: tensor[middle], inputs))
-    return all(
-        one.shape == part[middle].shape
-        and np.allclose(one, part[middle], tolerance, tolerance, equal_nan=True)
-        for one, part in zip(alone, whole, strict=True)
-    )
+
+    def agrees_at(places: Iterable[int]) -> bool:
+        entry = tuple(slice(place, place + 1) for place in places)
+        entry = entry if rows_too else (slice(None), *entry[1:])
+        alone = results(tree.map_structure(lambda tensor: tensor[entry], inputs))
+        return all(
+            one.shape == part[entry].shape
+            and np.allclose(one, part[entry], tolerance, tolerance, equal_nan=True)
+            for one, part in zip(alone, whole, strict=True)
+        )
+
+    # One entry would not do: a reversal leaves the middle in place, and neighbouring ids may be equal.
+    sizes = tuple(first.shape[:leading])
+    return all(agrees_at(turn % size for size in sizes) for turn in range(max(sizes)))

@@ -18,6 +18,7 @@ from tests.helpers import (
     finite_differences,
     masked,
     normal,
+    quick_on_torch_only,
     randomize,
     with_filler,
 )
@@ -110,6 +111,14 @@ def test_a_stack_with_every_kind_of_layer_around_it():
     y = {"tags": np.where(MASK, IDS % 3, -1), "size": normal(5, 1)}
     weights = {"tags": np.abs(normal(5, 5)), "size": np.abs(normal(5))}
     assert_agree(model, {"ids": IDS, "context": normal(5, 3)}, y, sample_weight=weights)
+
+
+@quick_on_torch_only
+def test_layers_that_scale_each_feature():
+    scaling = layers.Rescaling([2.0, -1.0], 0.5), layers.Normalization(axis=None, mean=1.0, variance=4.0)
+    model = chain(*scaling, sequence(), layers.PReLU("ones", shared_axes=[1]), layers.Rescaling(3.0))
+    randomize(model)
+    assert_agree(model, normal(3, 4, 2), normal(3, 4, 2, seed=1), loss="mse")
 
 
 @slow
@@ -232,6 +241,10 @@ def functional(function, activity_regularizer=None):
         (lambda: chain(sequence(ReadsOtherRows)), "other rows"),
         (lambda: functional(lambda x: layers.Attention()([x, x])), "Attention .* not known"),
         (lambda: functional(lambda x: x[:, ::-1]), "time"),
+        (lambda: functional(layers.PReLU()), "PReLU .* time"),
+        (lambda: functional(layers.Rescaling(np.arange(5.0)[:, None])), "Rescaling .* time"),
+        (lambda: functional(layers.Normalization(axis=1)), "Normalization .* time"),
+        (lambda: chain(sequence(), layers.Dense(2, partial(ops.flip, axis=1))), "activation"),
         (lambda: functional(lambda x: x * np.ones((5, 2), "float32")), "time"),
         (lambda: functional(lambda x: x - ops.mean(x, axis=0, keepdims=True)), "batch"),
         (lambda: functional(lambda x: layers.Dropout(0.5)(x, training=True)), "training=True"),

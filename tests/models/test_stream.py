@@ -199,6 +199,44 @@ def test_a_layer_of_ones_own_is_taken_on_a_promise_that_is_tried():
         Stream(sequential(summing), per_step=[summing])
 
 
+@quick_on_torch_only
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: ops.flip(x, 1), lambda x: ops.flip(x, 0), lambda x: ops.roll(x, -1, 1)],
+    ids=["reversed", "other sequence", "next step"],
+)
+def test_a_false_promise_is_found_out(function, dtype):
+    inputs, layer = (
+        keras.Input((None,), dtype=dtype),
+        stock.Lambda(function, output_shape=lambda shape: shape),
+    )
+    with pytest.raises(ValueError, match="is listed in `per_step`, but"):
+        Stream(keras.Model(inputs, layer(inputs)), per_step=[layer])
+
+
+def test_a_stream_follows_changes_that_no_variable_shows():
+    norm, dense, x = stock.Normalization(), stock.Dense(2, "softmax"), normal(1, 2, 3)
+    model = keras.Sequential([keras.Input((None, 3)), norm, dense])
+    stream = Stream(model)
+
+    def with_lora():
+        dense.enable_lora(1)
+        dense.lora_kernel_b.assign(np.ones((1, 2)))
+
+    streamed(stream, x, 2)
+    for change in lambda: norm.adapt(3 * x + 1), lambda: setattr(dense, "activation", ops.tanh), with_lora:
+        change()
+        assert_close(streamed(stream, x, 2), model(x))
+
+
+@quick_on_torch_only
+def test_subsampling_by_one_closes_the_gaps():
+    model = sequential(stock.Masking(), layers.Subsample(1), stock.Conv1D(2, 2, padding="causal"))
+    x = normal(1, 6, 3) * np.array([0, 1, 1, 0, 1, 1], "float32")[:, None]
+    assert_close(streamed(Stream(model), x, 2), model(x)[:, :4])
+
+
 class Peeking(layers.SimpleRNN):
     def project(self, inputs, cell):
         return super().project(ops.roll(inputs, -1, axis=0), cell)
@@ -253,6 +291,9 @@ def test_bad_arguments(small):
     with pytest.raises(ValueError, match=r"`mask` needs the shape \(batch, time\)"):
         stream(np.ones((1, 1, 3)), mask=[True])
     assert stream.finish().shape == (1, 0, 2)
+    stream.finish([0])  # it does not fix the batch size
+    stream(np.ones((2, 1, 3)))
+    stream.reset()
     stream([[[1, 2, 3]]])
     with pytest.raises(ValueError, match="carries a batch of 1"):
         stream(np.ones((2, 1, 3)))

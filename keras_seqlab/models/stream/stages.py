@@ -60,7 +60,8 @@ class Window(NamedTuple):
 
     @property
     def keeps_the_length(self) -> bool:
-        return self.stride == 1 and self.first_end == 0
+        """Whether each step keeps its place. `Subsample(1)` moves the real ones to the front."""
+        return self.stride == 1 and self.first_end == 0 and not self.flushes
 
 
 def recurrent(layer: Recurrent, is_masked: bool, has_a_start: bool) -> Stage:

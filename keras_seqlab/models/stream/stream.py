@@ -1,5 +1,6 @@
 """A trained model, run on a sequence as that arrives."""
 
+import functools
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -28,7 +29,8 @@ class Stream:
     that looks ahead is refused by name.
 
     Streams are independent of one another and leave the model as it is, so a server can hold one for each
-    client, on any threads. Those of one model share their compiled code, and use its current weights.
+    client, on any threads. Those of one model share their compiled code, and use its current weights. Other
+    changes, such as quantizing or adapting a `Normalization`, count once all sequences are finished or reset.
 
     Args:
         model: A Sequential or Functional model. Its batch size and length need not be free.
@@ -44,7 +46,8 @@ class Stream:
     """
 
     def __init__(self, model: keras.Model, *, per_step: Collection[keras.Layer] = ()) -> None:
-        self._plan = _plan_for(model, per_step)
+        self._current_plan = functools.partial(_plan_for, model, per_step)
+        self._plan = self._current_plan()
         self._state: Named | None = None
         self._latest = [_no_steps(slot, self._plan.is_sequence(slot)) for slot in self._plan.graph.inputs]
 
@@ -61,6 +64,8 @@ class Stream:
             NumPy arrays, nested as the model's outputs. A sequence is (batch, new steps, ...), and may have
             no steps. If it holds padding it is a `numpy.ma.MaskedArray`, which the decoders understand.
         """
+        if self._state is None:
+            self._plan = self._current_plan()
         inputs, present = self._read(chunk, mask)
         outputs = self._advance(inputs, present, None)
         self._latest = [
@@ -75,6 +80,7 @@ class Stream:
         Args:
             rows: The places in the batch of those that end, or a boolean for each place. By default, all.
         """
+        rows = None if self._state is None else rows  # before the first chunk, the batch size is still open
         final = self._chosen(rows)
         outputs = self._advance(self._latest, np.zeros((len(final), 0), bool), final)
         if rows is None:
@@ -113,7 +119,7 @@ class Stream:
             quantize: "int8" stores the matrices as 8-bit integers. Inputs, outputs and states do not change.
             batch_size: The number of sequences that a step takes.
         """
-        exporting.export(self._plan, path, format, quantize, batch_size)
+        exporting.export(self._current_plan(), path, format, quantize, batch_size)
 
     def _chosen(self, rows: Any) -> np.ndarray:
         size = len(self._latest[0])
@@ -191,7 +197,7 @@ class _Plans:
     """Those of one model, which holds them and so frees them. Keras does not look inside when it saves."""
 
     def __init__(self) -> None:
-        self.made: dict[tuple, Plan] = {}
+        self.made: dict[frozenset[int], tuple[list, Plan]] = {}
 
 
 def _plan_for(model: keras.Model, per_step: Collection[keras.Layer]) -> Plan:
@@ -203,12 +209,19 @@ def _plan_for(model: keras.Model, per_step: Collection[keras.Layer]) -> Plan:
         )
     if not isinstance(per_step, Collection) or not all(isinstance(each, keras.Layer) for each in per_step):
         raise ValueError(f"`per_step` must be a list of layers. Received: per_step={per_step!r}")
-    key = (frozenset(map(id, per_step)), *map(id, model.variables))  # quantizing makes other variables
+    key, parts = frozenset(map(id, per_step)), _compiled_in(model)
     with _PLANNING:
         plans = vars(graph).setdefault("_seqlab_stream_plans", _Plans()).made
-        if key not in plans:
-            plans[key] = Plan(model, per_step)
-        return plans[key]
+        if key not in plans or [*map(id, plans[key][0])] != [*map(id, parts)]:
+            plans[key] = parts, Plan(model, per_step)
+        return plans[key][1]
+
+
+def _compiled_in(model: keras.Model) -> list:
+    """What compiled code holds on to, and quantizing, LoRA, `adapt` or the user may replace in a model."""
+    layers = _internals.layers_in(model)
+    means = [layer.mean for layer in layers if isinstance(layer, keras.layers.Normalization)]  # no variables
+    return [*model.variables, *means, *(vars(layer).get("activation") for layer in layers)]
 
 
 def _no_steps(slot: Slot, is_sequence: bool) -> np.ndarray:
