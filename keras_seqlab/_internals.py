@@ -299,9 +299,9 @@ def stand_in_for(original: Any, kind: type | None = None, **attributes: Any) -> 
 
 
 @contextlib.contextmanager
-def replaced(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an attribute for a while, unseen by the tracking of Keras and of the frameworks."""
-    attributes, absent = vars(layer), object()
+    attributes, absent = vars(owner), object()
     before = attributes.get(name, absent)
     attributes[name] = value
     try:

@@ -427,8 +427,11 @@ def onnx_operator(
     raise NotImplementedError
 
 
-def prepare_tf2onnx() -> None:
-    """Teaches `tf2onnx` the operations that it lacks. Only with `HAS_CONVERTERS`, like the next two."""
+def mended_tf2onnx() -> AbstractContextManager:
+    """Inside it, `tf2onnx` knows further operations, and keeps constants out of a file's inputs.
+
+    Only with `HAS_CONVERTERS`, like the next two.
+    """
     raise NotImplementedError
 
 

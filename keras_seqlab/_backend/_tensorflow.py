@@ -18,8 +18,8 @@ from keras_seqlab._backend._tensorflow_allocator import after_opening_a_dataset 
 from keras_seqlab._backend._tensorflow_exports import (  # noqa: F401
     function_to_onnx,
     functions_to_litert,
+    mended_tf2onnx,
     onnx_operator,
-    prepare_tf2onnx,
     writes_onnx_operators,
 )
 from keras_seqlab._backend._tensorflow_shortcuts import (  # noqa: F401

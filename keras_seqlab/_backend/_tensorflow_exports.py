@@ -1,16 +1,17 @@
 """TensorFlow's converters to ONNX and to LiteRT. `_default` says what each function does."""
 
+import contextlib
 import functools
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_seqlab._internals import is_exporting_onnx_by_keras
+from keras_seqlab._internals import is_exporting_onnx_by_keras, replaced
 from keras_seqlab._types import Named, Shape, Tensor
 
 _MARK = "onnx_operator_"
@@ -25,7 +26,7 @@ def onnx_operator(
     kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[tuple[Shape, str]], **attributes: Any
 ) -> list[Tensor]:
     # TensorFlow has no such operation. A call to Python stands for it, with a description for a function.
-    prepare_tf2onnx()
+    _teach_tf2onnx()
     given = [tensor is not None for tensor in inputs]
     results = tf.raw_ops.PyFuncStateless(
         input=[tensor for tensor in inputs if tensor is not None],
@@ -36,8 +37,24 @@ def onnx_operator(
     return [tf.ensure_shape(result, shape) for result, (shape, _) in zip(results, outputs, strict=True)]
 
 
+@contextlib.contextmanager
+def mended_tf2onnx() -> Iterator[None]:
+    from tf2onnx import tf_loader
+
+    # It would make an input of each tensor that the function has captured, such as a `Normalization`'s mean.
+    def freeze(function: Any, input_names: list[str], *args: Any, **kwargs: Any) -> Any:
+        captured = {tensor.name for tensor in function.graph.internal_captures}
+        input_names[:] = [name for name in input_names if name not in captured]  # the caller reads it again
+        return original(function, input_names, *args, **kwargs)
+
+    _teach_tf2onnx()
+    original = tf_loader.from_function
+    with replaced(tf_loader, "from_function", freeze):
+        yield
+
+
 @functools.cache
-def prepare_tf2onnx() -> None:
+def _teach_tf2onnx() -> None:
     from tf2onnx.handler import tf_op
 
     # It would warn of shapes that the next operation gives.
@@ -78,9 +95,9 @@ def _replace(graph: Any, node: Any, kind: str, inputs: list[str], attributes: di
 def function_to_onnx(function: Callable[[Named], Named], inputs: dict[str, keras.InputSpec]) -> Any:
     import tf2onnx
 
-    prepare_tf2onnx()
     traced = tf.function(lambda *tensors: function(dict(zip(inputs, tensors, strict=True))), autograph=False)
-    return tf2onnx.convert.from_function(traced, _signature(inputs))[0]
+    with mended_tf2onnx():
+        return tf2onnx.convert.from_function(traced, _signature(inputs))[0]
 
 
 def functions_to_litert(

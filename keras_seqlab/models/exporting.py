@@ -18,7 +18,8 @@ def export_onnx(model: keras.Model, path: PathLike, *, input_signature: Any = No
     Those cover `LSTM` with diagonal peepholes and coupled gates, both forms of `GRU`, `SimpleRNN` and a
     `BRNN` of them, under any mask. Other cells become a loop. `model.export(path, format="onnx")` uses the
     same operators. This function also needs no first call, names a lone output `output`, translates the exact
-    GELU, and raises an error rather than write a file that cannot be loaded.
+    GELU, stores the statistics of Keras's `Normalization`, and raises an error rather than write a file that
+    cannot be loaded.
 
     It needs the TensorFlow backend and the extra `keras-seqlab[onnx]`.
 
@@ -27,6 +28,10 @@ def export_onnx(model: keras.Model, path: PathLike, *, input_signature: Any = No
         path: The file to write.
         input_signature: As in `model.export`, for a subclassed model or for other sizes.
     """
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"`model` must be a Keras model. A `Stream` has its own `export`. Received: {model!r}"
+        )
     check_converter(model.name, "onnx", "tf2onnx")
     import onnx
 
@@ -38,9 +43,8 @@ def export_onnx(model: keras.Model, path: PathLike, *, input_signature: Any = No
         )
     if input_signature is None and type(model).export is keras.Model.export:
         input_signature = [_signature_of(model)]
-    _backend.prepare_tf2onnx()
     path = Path(path).expanduser()
-    with staged(path.parent) as folder:
+    with staged(path.parent) as folder, _backend.mended_tf2onnx():
         model.export(str(folder / path.name), "onnx", False, input_signature)
         exported = onnx.load(folder / path.name)
         _name_outputs(exported.graph)

@@ -9,7 +9,7 @@ import pytest
 from keras import layers as stock
 
 from keras_seqlab import layers, models
-from tests import serve
+from tests import serve, serve_steps
 from tests.helpers import BACKEND, MASK, assert_close, normal, promising, randomize, with_filler
 
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="the converter is TensorFlow's")
@@ -155,8 +155,24 @@ def test_bert_with_a_blstm(tmp_path):
     assert_close(serve.load(tmp_path / "model.onnx")(batch), {"logits": model(batch)})
 
 
+@on_tensorflow
+@pytest.mark.slow
+def test_tensors_that_are_no_weights_stay_in_the_file(tmp_path):
+    norm, table, x = stock.Normalization(), keras.ops.convert_to_tensor(normal(3, 200)), normal(1, 4, 3)
+    product = stock.Lambda(lambda x: x @ table)
+    model = keras.Sequential([keras.Input((None, 3), name="x"), norm, product, layers.GRU(2)])
+    norm.adapt(3 * x + 1)
+    models.export_onnx(model, tmp_path / "model.onnx")
+    assert_close(serve.load(tmp_path / "model.onnx")({"x": x}), {"output": model(x)})
+    for suffix in "onnx", "tflite":
+        models.Stream(model, per_step=[product]).export(path := tmp_path / f"step.{suffix}")
+        assert_close(serve_steps.run(path, {"x": x})["output"][3], model(x))
+
+
 def test_what_cannot_be_written_is_refused(tmp_path):
     model = keras.Sequential([keras.Input((None, 3)), stock.Lambda(keras.ops.erfinv)])
     with pytest.raises(ValueError, match="Erfinv" if BACKEND == "tensorflow" else "KERAS_BACKEND=tensorflow"):
         models.export_onnx(model, tmp_path / "model.onnx")
+    with pytest.raises(TypeError, match="`Stream` has its own `export`"):
+        models.export_onnx(models.Stream(tagger()[0]), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
