@@ -33,6 +33,7 @@ parser.add_argument(
 )
 parser.add_argument("--letters", action="store_true", help="learn letters, for more than a few dozen words")
 parser.add_argument("--language-model", type=Path, help="an ARPA file of the words")
+parser.add_argument("--word-bonus", type=float, help="raise it from 0 if words go missing")
 parser.add_argument("--encoding", default="utf-8", help="of the list")
 args = parser.parse_args()
 keras.utils.set_random_seed(0)
@@ -87,6 +88,7 @@ try:
         separator=" " if args.letters else "",
         lexicon=None if args.language_model else sorted({word for words, _, _ in train for word in words}),
         language_model=args.language_model,
+        word_bonus=args.word_bonus,
     )
 except (OSError, ValueError) as error:
     parser.error(str(error))

@@ -216,6 +216,8 @@ def test_words_that_go_missing_are_reported_until_a_bonus_is_chosen():
         assert stream.finish() == ["one one"]
     assert decoder(saying(ENGLISH, *"TO|DAY|FIVVES")) == ["today five"]
     assert decoder(saying(ENGLISH, "<pad>", "|")) == [""]
+    doubtful = np.array([[[0.3, 0.4, 0.3], [0.3, 0.34, 0.36]]])  # greedy decoding gives "yes no"
+    assert CTCDecoder(["", "yes", "no"], lexicon=["yes", "no"])(doubtful) == ["yes"]
     assert CTCDecoder(ENGLISH, lexicon=words, word_bonus=0)(misheard[:, 4:7]) == [""]
     assert CTCDecoder(ENGLISH, lexicon=words, word_bonus=10)(misheard[:, 4:7]) == ["one"]
 

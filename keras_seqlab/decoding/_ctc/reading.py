@@ -129,9 +129,10 @@ class Reading:
         return results if self._n_best else results[0]
 
     def _leaves_out(self, heard: list[int], written: list[int]) -> bool:
-        """Whether words are gone. One that was only joined to its neighbour has kept its letters."""
+        """Whether unknown words are gone. One that was only joined to its neighbour has kept its letters."""
         before, after = ([word for word, _, _ in self._alphabet.split(each)] for each in (heard, written))
-        return len(after) < len(before) and len("".join(after)) < 0.9 * len("".join(before))
+        is_shorter = len(after) < len(before) and len("".join(after)) < 0.9 * len("".join(before))
+        return is_shorter and any(word not in self._vocabulary.listed for word in before)
 
     def _words(self, prefix: Prefix) -> list[Word]:
         labels, found_at = prefix.unwind()
