@@ -92,7 +92,7 @@ $(FLOORS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	grep -oE '"[a-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' > $(@D)/floors.txt
 	$(INSTALL) --constraint $(@D)/floors.txt --editable ".[jax,torch,fast,images,ngrams,onnx,plots]" \
-		hypothesis onnxruntime pytest transformers
+		ai-edge-litert hypothesis pytest transformers
 	touch $@
 
 .venv-%/installed: pyproject.toml
