@@ -41,7 +41,17 @@ model.compile()
 data = ksl.data.PretrainingDataset(corpus, tokenizer, sequence_length=12, verbose=False)
 print(model.fit(data, verbose=0).history["loss"][0])
 """
-OPTIONAL = {"tensorflow", "jax", "torch", "transformers", "matplotlib", "keras_hub", "kenlm", "onnx", "tf2onnx"}
+OPTIONAL = {
+    "tensorflow",
+    "jax",
+    "torch",
+    "transformers",
+    "matplotlib",
+    "keras_hub",
+    "kenlm",
+    "onnx",
+    "tf2onnx",
+}
 
 
 def test_a_missing_backend_is_explained():

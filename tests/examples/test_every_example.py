@@ -39,7 +39,8 @@ RUNS = {
     "tag_entities": ("tagged.txt tagged.txt tagged.txt --epochs 1", r"all +[\d.]+%"),
     "tag_words": ("tagged.txt tagged.txt tagged.txt --epochs 1", r"Test accuracy: \d"),
     "translate": (
-        "--train passage.txt passage.txt --dev passage.txt passage.txt --width 8 --layers 1 --epochs 1 --beams 1",
+        "--train passage.txt passage.txt --dev passage.txt passage.txt "
+        "--width 8 --layers 1 --epochs 1 --beams 1",
         r"dev chrF: \d",
     ),
 }
