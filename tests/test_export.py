@@ -216,7 +216,8 @@ def one_length_on_jax(model):
 def served(request, tmp_path_factory):
     """The folder in which one process has run every export, and what `predict` gives for each request."""
     folder, expected = tmp_path_factory.mktemp("exports"), {}
-    chosen = [test.callspec.params["name"] for test in request.session.items if "served" in test.fixturenames]
+    own = [test for test in request.session.items if test.path == request.path]
+    chosen = [test.callspec.params["name"] for test in own if "served" in test.fixturenames]
     for name in dict.fromkeys(chosen):
         model = MODELS[name]()
         randomize(model)

@@ -20,7 +20,8 @@ SUFFIXES, TIME = ["onnx", "tflite"], 19
 def served(request, tmp_path_factory):
     """The folder in which one process has run every export, and the models' outputs for each sequence."""
     folder, expected, batch_size = tmp_path_factory.mktemp("steps"), {}, request.param
-    chosen = [test.callspec.params["name"] for test in request.session.items if "served" in test.fixturenames]
+    own = [test for test in request.session.items if test.path == request.path]
+    chosen = [test.callspec.params["name"] for test in own if "served" in test.fixturenames]
     for name in [name for name in streams.MODELS if name in chosen]:
         model, generator = streams.made(name), np.random.default_rng(0)
         rows = [streams.sequence(model, generator, TIME) for _ in range(batch_size)]
