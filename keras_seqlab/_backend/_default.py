@@ -420,11 +420,14 @@ def writes_onnx_operators() -> bool:
     return False
 
 
+_NO_CONVERTERS = "ONNX and LiteRT files are written on the TensorFlow backend."
+
+
 def onnx_operator(
     kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[tuple[Shape, str]], **attributes: Any
 ) -> list[Tensor]:
     """The outputs of an ONNX operator, with these shapes and dtypes. They have values in the file only."""
-    raise NotImplementedError
+    raise RuntimeError(_NO_CONVERTERS)
 
 
 def mended_tf2onnx() -> AbstractContextManager:
@@ -432,16 +435,16 @@ def mended_tf2onnx() -> AbstractContextManager:
 
     Only with `HAS_CONVERTERS`, like the next two.
     """
-    raise NotImplementedError
+    raise RuntimeError(_NO_CONVERTERS)
 
 
 def function_to_onnx(function: Callable[[Named], Named], inputs: dict[str, keras.InputSpec]) -> Any:
     """An `onnx.ModelProto` whose inputs and outputs have the names of the function's."""
-    raise NotImplementedError
+    raise RuntimeError(_NO_CONVERTERS)
 
 
 def functions_to_litert(
     functions: dict[str, tuple[Callable[[Named], Named], dict[str, keras.InputSpec]]], int8: bool
 ) -> bytes:
     """A LiteRT file of built-in operators, with a signature for each function. They may read no variable."""
-    raise NotImplementedError
+    raise RuntimeError(_NO_CONVERTERS)
