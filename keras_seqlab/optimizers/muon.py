@@ -30,7 +30,6 @@ class BertMuon(BertAdam):
     Args:
         momentum: That of the matrices.
         scale: About the root mean square of a matrix's step, in units of the learning rate.
-        weight_decay: Ten times `BertAdam`'s by default, for a model that has no dropout.
 
     Example:
         >>> optimizer = ksl.optimizers.BertMuon(1.5e-3)
@@ -44,12 +43,12 @@ class BertMuon(BertAdam):
         scale: float = 0.4,
         beta_2: float = 0.99,
         epsilon: float = 1e-8,
-        weight_decay: float | None = 0.1,
         bias_correction: bool = True,
         **kwargs: Any,
     ) -> None:
-        adam: Config = {"beta_2": beta_2, "epsilon": epsilon, "bias_correction": bias_correction}
-        super().__init__(learning_rate, weight_decay=weight_decay, **adam, **kwargs)
+        super().__init__(
+            learning_rate, beta_2=beta_2, epsilon=epsilon, bias_correction=bias_correction, **kwargs
+        )
         self.momentum = _checks.rate("momentum", momentum)
         self.scale = _checks.positive("scale", scale)
 

@@ -24,7 +24,7 @@ def bert_optimizer(
             advances a schedule at every batch, even under `gradient_accumulation_steps`.
         warmup_steps: By default, a tenth of `total_steps`.
         muon: Use `BertMuon`, which pretrains in far fewer steps. It wants a higher `learning_rate` than the
-            default: 1.5e-3 to 6e-3 suits the tiny size.
+            default: 1.5e-3 to 6e-3 suits the tiny size. The `weight_decay` is then 0.1 unless you give one.
         **options: Passed to the optimizer, such as `layer_decay` and `head_rate_factor`.
 
     Example:
@@ -33,4 +33,6 @@ def bert_optimizer(
     if warmup_steps is None:
         warmup_steps = _checks.count("total_steps", total_steps) // 10
     schedule = WarmupLinearDecay(learning_rate, warmup_steps=warmup_steps, total_steps=total_steps)
+    if muon:
+        options.setdefault("weight_decay", 0.1)
     return (BertMuon if muon else BertAdam)(schedule, **options)

@@ -81,6 +81,11 @@ def test_an_output_layer_is_left_to_adam_and_stock_attention_is_not():
         assert len(optimizer.variables) == 2 + 2 * len(layer.trainable_variables) - matrices
 
 
+def test_the_recipe_decays_more_with_muon_unless_told_otherwise():
+    choices = ({}, {"muon": True}, {"muon": True, "weight_decay": 0.02})
+    assert [bert_optimizer(total_steps=9, **each).weight_decay for each in choices] == [0.01, 0.1, 0.02]
+
+
 def test_without_a_matrix_it_says_so():
     model = pretrainer()
     model.encoder.enable_lora(2)
