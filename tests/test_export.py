@@ -15,6 +15,7 @@ from keras_seqlab import _backend, _internals
 from tests import serve
 from tests.docs import AttentiveRNN, MinimalGatedUnit, code_blocks, run_blocks
 from tests.helpers import BACKEND, MASK, assert_close, normal, promising, randomize, run_python, with_filler
+from tests.models.streams import one_way_cells
 
 layers, models = ksl.layers, ksl.models
 FORMATS = {"tensorflow": ["onnx", "tf_saved_model"], "jax": ["tf_saved_model"], "torch": []}[BACKEND]
@@ -63,20 +64,6 @@ def side_by_side(name, first, branches, time=None):
     return keras.Model({name: inputs}, outputs)
 
 
-def cells(**options):
-    return {
-        "SimpleRNN": layers.SimpleRNN(4, **options),
-        "LSTM": layers.LSTM(4, **options),
-        "PeepholeLSTM": layers.PeepholeLSTM(4, **options),
-        "CoupledLSTM": layers.CoupledLSTM(4, **options),
-        "GRU": layers.GRU(4, **options),
-        "ClockworkRNN": layers.ClockworkRNN(4, periods=(1, 3), **options),
-        "DepthGatedLSTM": layers.DepthGatedLSTM(4, depth=2, **options),
-        "GridLSTM": layers.GridLSTM(4, depth=2, **options),
-        "own_cell": MinimalGatedUnit(4, **options),
-    }
-
-
 def embedding():
     return keras.layers.Embedding(9, 4, mask_zero=True)
 
@@ -87,7 +74,7 @@ def crf():
 
 def backwards():
     """The cells share their loop, so two stand for all: one with two states, and one that counts steps."""
-    branches = {name: cells(go_backwards=True)[name] for name in ("LSTM", "ClockworkRNN")}
+    branches = {name: one_way_cells(go_backwards=True)[name] for name in ("LSTM", "ClockworkRNN")}
     return side_by_side("token_ids", embedding(), branches)
 
 
@@ -158,7 +145,7 @@ def encoder(num_heads=2, num_layers=1, **options):
 
 
 MODELS = {
-    "cells": lambda: side_by_side("x", keras.layers.Masking(), cells(**STEPS)),
+    "cells": lambda: side_by_side("x", keras.layers.Masking(), one_way_cells(**STEPS)),
     "backwards": backwards,
     "wrapped": wrapped,
     "unmasked": unmasked,
@@ -250,7 +237,7 @@ def test_an_export_equals_predict_at_new_sizes_without_keras(served, name, forma
 def test_every_recurrent_layer_is_among_those_exported():
     public = {name: getattr(layers, name) for name in layers.__all__}
     recurrent = {name for name, value in public.items() if layers.Recurrent in getattr(value, "__mro__", ())}
-    assert recurrent - cells().keys() == {"Recurrent"}
+    assert recurrent - one_way_cells().keys() == {"Recurrent"}
 
 
 @only_on("tensorflow")
@@ -427,7 +414,7 @@ def test_pytorch_goes_by_the_signature_and_not_by_the_length_that_was_built(form
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_pytorch_exports_a_fixed_length_with_a_free_batch(tmp_path):
-    branches = cells(**STEPS) | {
+    branches = one_way_cells(**STEPS) | {
         "brnn": layers.BRNN(layers.LSTM(4, learn_initial_state=True)),
         "positions": [layers.PositionalEncoding(), layers.LearnedPositionalEncoding(8)],
     }
