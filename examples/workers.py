@@ -1,7 +1,16 @@
-"""Spreads a script over several devices, with each framework's own engine. `pretrain_bert.py` uses it.
+"""Sets up data-parallel training on several devices, on any backend. `pretrain_bert.py --workers` uses it.
 
-On JAX and PyTorch a worker is a process. It learns its place from the variables that `torchrun` sets: RANK,
-WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT. Without them, `join` starts the processes on this host.
+This is a module to import, and not a script. To use it in a script of your own:
+
+    rank, leave = workers.join(8)       # before the first tensor is created
+    ...                                 # create the dataset and the model, and compile
+    workers.vary_dropout(model, rank)
+    model.fit(data)
+    leave()
+
+On TensorFlow, a worker is a device of this machine. On JAX and PyTorch it is a process, which reads the
+environment variables that `torchrun` sets: RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT. If they
+are not set, `join` starts the processes on this machine.
 """
 
 import contextlib
@@ -21,19 +30,19 @@ LOOPBACK = "127.0.0.1"
 
 
 def refusal(count: int, precision: str, accumulate: int) -> str | None:
-    """Why Keras cannot train so on several workers, if it cannot."""
+    """Returns the reason why Keras cannot train with these settings, or None if it can."""
     if count == 1 or BACKEND != "tensorflow":
         return None
-    # Keras looks for overflow on the first device only, so that of another would reach the weights.
+    # Keras looks for overflow on the first device only, so an overflow on another would reach the weights.
     if precision == "mixed_float16":
         return "on TensorFlow, Keras cannot scale the loss on several workers; use mixed_bfloat16"
     if accumulate > 1:
-        return "on TensorFlow, Keras cannot accumulate on several workers; use JAX or PyTorch"
+        return "on TensorFlow, Keras cannot accumulate gradients on several workers; use JAX or PyTorch"
     return None
 
 
 def join(count: int) -> tuple[int, Callable[[], None]]:
-    """Call it before the first tensor is made. Returns this worker's number, and a function to leave by."""
+    """Sets up `count` workers. Returns this worker's rank, and a function to call after training."""
     if "RANK" in os.environ and count != (started := int(os.environ["WORLD_SIZE"])):
         sys.exit(f"{count} workers were asked for, but WORLD_SIZE says that {started} were started.")
     if count == 1:
@@ -46,7 +55,7 @@ def join(count: int) -> tuple[int, Callable[[], None]]:
         threading.Thread(target=end_with_the_launcher, daemon=True).start()
     rank = int(os.environ["RANK"])
     disconnect = connect_jax(rank, count) if BACKEND == "jax" else connect_torch(rank, count)
-    # The datasets cut each batch among the workers themselves.
+    # The library's datasets divide each batch among the workers themselves.
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
 
     def leave() -> None:
@@ -57,7 +66,7 @@ def join(count: int) -> tuple[int, Callable[[], None]]:
 
 
 def vary_dropout(model: keras.Model, rank: int) -> None:
-    """On PyTorch every worker would drop the same units. Each must call this, after `compile`."""
+    """Gives each PyTorch worker its own dropout seeds. Every worker must call this, after `compile`."""
     if BACKEND != "torch":
         return
     model.make_train_function()  # which copies the first worker's variables to the others, seeds included
@@ -72,14 +81,14 @@ def mirror(count: int) -> Callable[[], None]:
     import tensorflow as tf
 
     if "RANK" in os.environ:
-        sys.exit("Keras cannot train on several TensorFlow processes. Use one host, or JAX or PyTorch.")
+        sys.exit("Keras cannot train on several TensorFlow processes. Use one machine, or JAX or PyTorch.")
     kind = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
     if kind == "CPU":
         (cpu,) = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
     devices = tf.config.list_logical_devices(kind)
     if len(devices) < count:
-        sys.exit(f"{count} workers need as many GPUs, and this host has {len(devices)}.")
+        sys.exit(f"{count} workers need as many GPUs, and this machine has {len(devices)}.")
     tf.distribute.experimental_set_strategy(tf.distribute.MirroredStrategy(devices[:count]))
     return lambda: tf.distribute.experimental_set_strategy(None)
 

@@ -56,7 +56,7 @@ def read(folder: Path) -> Checkpoint | None:
                 return Checkpoint(**record, arrays=arrays)
         except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
-                f"'{path}' is damaged, or is no checkpoint of `Resume` ({error}). Put back a good copy, or "
+                f"'{path}' is damaged, or is not a checkpoint of `Resume` ({error}). Restore a good copy, or "
                 "delete it to start over."
             ) from error
     raise ValueError(

@@ -1,4 +1,4 @@
-"""Going on with an interrupted `fit` as if nothing had happened."""
+"""Resuming an interrupted `fit` exactly where it stopped."""
 
 import json
 import warnings
@@ -20,20 +20,50 @@ Logs = dict[str, Any] | None
 
 
 class Resume(keras.callbacks.Callback):
-    """Saves the run every so many steps, and goes on from there when the same script runs again.
+    """Saves a training run at regular steps, and continues from the last save when the script runs again.
 
-    The checkpoint holds the weights, the optimizer, the state of dropout and of stateful layers, the running
-    metrics, the history and the place in the data. However often the run is killed, it ends with the weights
-    of an unbroken `fit(shuffle=False)`. A finished run gets its weights back and trains no more, unless you
-    raise `epochs`. A checkpoint of another model or other data is an error.
+    The checkpoint holds the weights, the optimizer's variables, the random seeds, PyTorch's global generator,
+    the state of stateful layers, the running metrics, the history and the position in the data. However often
+    the run is killed, on a CPU it ends with the weights of an uninterrupted `fit(shuffle=False)`.
 
-    List it last, so that it saves what other callbacks change. Give each `fit` a folder of its own.
+    Put this callback last in the list, so that it saves what other callbacks change. Give each `fit` its own
+    folder.
+
+    | What happened | What follows |
+    |---|---|
+    | A kill, or a callback that stops after a step, as for a time limit | The next run continues |
+    | A full disk | `fit` raises `OSError` on every worker, and the last checkpoint is kept |
+    | The weights or the optimizer's variables became NaN | A warning, and the last checkpoint is kept |
+    | The run finished, or `EarlyStopping` ended it | The next run only loads the final weights and history |
+    | You increased `epochs` | A finished run continues |
+    | Another model, dataset or optimizer class | An error that names the difference |
+    | Other optimizer settings, loss, metrics, backend or number of workers | A warning. The run continues |
+    | A damaged file, or another format version | An error that names the file |
+    | Workers with different data or checkpoints | An error |
+
+    A constant learning rate is a variable, so the saved value replaces the one in the script. A schedule
+    comes from the script. You may add or remove the dataset's `cache` at any restart. A corpus is recognized
+    by its token counts and a sample of 4,096 tokens, so a small reordering can go unnoticed.
+
+    Keras cannot start in the middle of an epoch, so the steps that are already done pass again without
+    training or drawing batches. Other callbacks see these steps, with the saved logs.
+
+    `steps_per_epoch` must divide `len(data)`, unless the run ends within one pass over the data. The short
+    epochs then go through the data in turn. On PyTorch, their dropout differs from that of a run without
+    this callback.
+
+    TensorFlow traces the first batch shape separately from later ones, and the traces can round differently.
+    So on TensorFlow, a `BucketedDataset` with several lengths resumes up to rounding, and not bit for bit.
+
+    Release 0.1.0 sorted the sequences of a `BucketedDataset` by length, even without shuffling or without
+    targets. A run that was started with that release continues in that order.
 
     Args:
-        folder: Where to keep the checkpoint. Every worker reads it, and the first one writes.
-        data: The dataset that `fit` trains on: a `PretrainingDataset` or a `BucketedDataset`.
+        folder: Where to keep the checkpoint, `checkpoint.npz`. Every worker reads it, and the first one
+            writes it.
+        data: The dataset that `fit` trains on, which is a `PretrainingDataset` or a `BucketedDataset`.
         every: The number of steps between saves.
-        verbose: Whether to say where the run goes on from.
+        verbose: Whether to print where the run continues from, or that it has already finished.
 
     Example:
         ```python
@@ -161,7 +191,7 @@ class Resume(keras.callbacks.Callback):
             self._save(self._epoch + 1, 0, finished=self.params["epochs"])
 
     def _follow_order(self, saved: Checkpoint) -> None:
-        """Release 0.1.0 grouped all rows by length. A run that it began goes on so, and its saves say so."""
+        """Release 0.1.0 always sorted by length. A run that it began keeps that order, as do its saves."""
         if isinstance(self._data, BucketedDataset) and not saved.settings["dataset"].get("keeps order"):
             self._settings["dataset"]["keeps order"] = False
             self._make_batch = self._data._batch_by_length
@@ -181,7 +211,8 @@ class Resume(keras.callbacks.Callback):
         )
         if _snapshot.has_diverged(arrays):
             warnings.warn(
-                f"The weights or the optimizer hold NaN, so '{self.folder}' is left as it was.", stacklevel=2
+                f"The weights or the optimizer hold NaN, so this step is not saved into '{self.folder}'.",
+                stacklevel=2,
             )
         elif _backend.process()[0] == 0:
             try:
@@ -193,7 +224,7 @@ class Resume(keras.callbacks.Callback):
             raise OSError(
                 getattr(failure, "errno", None),
                 f"Cannot save into '{self.folder}': {failure or 'the first worker failed'}. Any earlier "
-                "checkpoint there is whole. Put that right, and run the script again.",
+                "checkpoint there is intact. Fix the cause, and run the script again.",
             ) from failure
 
     def _restore(self, saved: Checkpoint) -> None:
@@ -225,7 +256,7 @@ class Resume(keras.callbacks.Callback):
         }
 
     def _check_belongs(self, saved: Checkpoint) -> None:
-        """Refuses another run's checkpoint, and warns of the changes that a run can go on under."""
+        """Raises for another run's checkpoint, and warns of the changes that a run can continue with."""
 
         def refuse(part: str, found: str) -> None:
             if found:
@@ -247,7 +278,7 @@ class Resume(keras.callbacks.Callback):
         for part in ("optimizer", "loss", "metrics", "machinery"):
             if found[part]:
                 warnings.warn(
-                    f"The run in '{self.folder}' goes on with a change of {part}: {found[part]}.",
+                    f"The run in '{self.folder}' continues with a change of {part}: {found[part]}.",
                     stacklevel=2,
                 )
 

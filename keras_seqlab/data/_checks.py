@@ -27,12 +27,12 @@ def probability(name: str, value: Any, *, strict: bool = False) -> float:
 
 def label(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise TypeError(f"`{name}` must be a string that is not empty. Received: {brief(value)}.")
+        raise TypeError(f"`{name}` must be a non-empty string. Received: {brief(value)}.")
     return value
 
 
 def iterable(name: str, values: Any) -> Iterable[Any]:
-    """Refuses what would yield characters, keys or column names in place of texts."""
+    """Raises for anything that would yield characters, keys or column names in place of texts."""
     is_table = getattr(values, "ndim", 1) != 1
     if is_table or isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"`{name}` must be a list of strings. Received: {brief(values)}.")

@@ -130,7 +130,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(folder, saved, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match=r"No space left.*earlier checkpoint there is whole") as caught:
+    with pytest.raises(OSError, match=r"No space left.*earlier checkpoint there is intact") as caught:
         run(folder)
     assert caught.value.errno == errno.ENOSPC
     assert [path.name for path in folder.iterdir()] == ["checkpoint.npz"]
@@ -316,7 +316,7 @@ def test_a_new_schedule_or_metric_is_named_and_the_run_goes_on(folder):
         schedule = keras.optimizers.schedules.ExponentialDecay(0.01, 2, 0.9)
         return network(optimizer=SGD(schedule, 0.5), metrics=())
 
-    with pytest.warns(UserWarning, match="goes on with a change") as caught:
+    with pytest.warns(UserWarning, match="continues with a change") as caught:
         model, _ = run(folder, make=make)
     messages = " ".join(str(warning.message) for warning in caught)
     assert "learning_rate.decay_steps was 1 and is now 2" in messages

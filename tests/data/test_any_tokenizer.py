@@ -175,7 +175,7 @@ def test_any_template_is_followed(tmp_path):
         assert batch["segment_ids"].tolist() == [expected.type_ids]
     pipeline.post_processor = processors.TemplateProcessing("$A", "$B $A")
     pipeline.save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(ValueError, match="swaps the texts"):
+    with pytest.raises(ValueError, match="swaps the input texts"):
         Tokenizer.from_pretrained(tmp_path)
 
 

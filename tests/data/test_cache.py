@@ -366,7 +366,7 @@ def test_a_cached_dataset_is_pickled_without_its_tokens(load, path, cache):
     assert data._store.ids[:50].tobytes() not in pickled
     same(pickle.loads(pickled), data)
     shutil.rmtree(cache)
-    with pytest.raises(FileNotFoundError, match=r"pickled with a cache.*now gone"):
+    with pytest.raises(FileNotFoundError, match=r"pickled with a cache.*no longer has its tokens"):
         pickle.loads(pickled)
 
 

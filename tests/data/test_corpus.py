@@ -133,7 +133,7 @@ def test_a_json_line_past_the_limit_is_refused(tmp_path, monkeypatch, ending):
 def test_a_gzip_file_without_a_byte_is_not_taken_for_an_empty_text(tmp_path):
     write(tmp_path / "a.txt", "One")
     (tmp_path / "b.jsonl.gz").touch()
-    with pytest.raises(ValueError, match=r"b\.jsonl\.gz' is not a whole gzip file"):
+    with pytest.raises(ValueError, match=r"b\.jsonl\.gz' is not a complete gzip file"):
         list(Corpus(tmp_path))
 
 
@@ -169,7 +169,7 @@ def test_a_file_that_is_not_utf8_is_named_with_the_remedy(tmp_path, content):
 
 @pytest.mark.parametrize("content", [TEXT.encode(), gzip.compress(TEXT.encode())[:-12]])
 def test_a_broken_gzip_file_is_named(tmp_path, content):
-    with pytest.raises(ValueError, match=r"c\.gz' is not a whole gzip file"):
+    with pytest.raises(ValueError, match=r"c\.gz' is not a complete gzip file"):
         list(Corpus(write(tmp_path / "c.gz", content)))
 
 

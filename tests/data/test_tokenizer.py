@@ -123,7 +123,7 @@ def test_pickling_keeps_both_readings_of_a_special_token(tokenizer):
         (lambda t: t.tokenize_words(["the", "cat"]), TypeError, r"`sentences\[0\]` must be a list"),
         (lambda t: t.assemble([[5, 99]]), ValueError, "Id 99 is outside"),
         (lambda t: t.id_to_token(-1), ValueError, "Id -1 is outside"),
-        (lambda t: t.decode([[5]]), ValueError, r"one row.*\(1, 1\)"),
+        (lambda t: t.decode([[5]]), ValueError, r"one sequence.*\(1, 1\)"),
         (lambda t: t.token_to_id("dog"), KeyError, "'dog' is not a token"),
         (lambda t: WordPieceTokenizer(t.vocabulary[:4]), ValueError, r"lacks.*\[MASK\]"),
         (lambda t: WordPieceTokenizer([*t.vocabulary, "a"]), ValueError, r"repeats \['a'\]"),

@@ -112,7 +112,7 @@ def test_a_tagger_trained_on_segmented_words_needs_the_segmenter(monkeypatch, wo
 
 @pytest.mark.parametrize("text", ["ありがとう ございます", "ขอบคุณมาก"])
 def test_a_trained_vocabulary_under_berts_rules_is_told(text):
-    with pytest.warns(UserWarning, match="no piece that continues them"):
+    with pytest.warns(UserWarning, match="no token that continues them"):
         WordPieceTokenizer(train([text]).vocabulary, lowercase=False)
 
 

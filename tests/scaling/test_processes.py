@@ -77,7 +77,7 @@ def test_kills_and_a_full_disk_change_nothing(tmp_path, workers, capsys):
 
     if workers > 1:  # the one that does not write must stop too
         _, output = start(*options, "--file-limit", len(good) // 2, check=False)
-        assert "Any earlier checkpoint there is whole" in output
+        assert "Any earlier checkpoint there is intact" in output
         assert path.read_bytes() == good
 
     assert "at epoch 2, after step 1" in finish("--cache")

@@ -6,7 +6,7 @@ import numpy as np
 def choose_positions(
     word_starts: np.ndarray, allowed: np.ndarray, counts: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Takes words in random order, skipping any that would carry a row past its count.
+    """Takes words in random order, skipping any that would carry a sequence past its count.
 
     Args:
         word_starts: `(rows, length)`, true where a word starts, as one must in column 0. Where it is true

@@ -10,7 +10,7 @@ from keras_seqlab import _limits
 from keras_seqlab.data import _checks
 from keras_seqlab.data.tokenizers.base import Tokenizer
 
-_LEAST_TEXT = 2  # pieces in a row
+_LEAST_TEXT = 2  # tokens in a sequence
 SHORT_LENGTH = 16
 
 
@@ -31,7 +31,7 @@ class Options:
 
     def __post_init__(self, tokenizer: Tokenizer) -> None:
         if self.next_sentence:
-            tokenizer._cls_position()  # which refuses a row that has no token to predict it from
+            tokenizer._cls_position()  # which raises if there is no [CLS] token to predict it from
         special = tokenizer._num_special(2 if self.next_sentence else 1)
         _checks.count("sequence_length", self.sequence_length, minimum=special + _LEAST_TEXT)
         _checks.count("batch_size", self.batch_size, minimum=1)
@@ -56,7 +56,7 @@ class Options:
         return self.sequence_length // SHORT_LENGTH
 
     def shortened(self, tokenizer: Tokenizer) -> "Options":
-        """For the sequences of `short_first`, before they are put in rows."""
+        """The options for the short examples of `short_first`, before they are packed."""
         share = self.max_predictions and max(1, self.max_predictions // self.short_per_row)
         return dataclasses.replace(
             self,

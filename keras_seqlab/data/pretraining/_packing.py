@@ -1,4 +1,4 @@
-"""Several examples in a row: which ones share it, and the batch that results."""
+"""Packing several examples into one sequence, which is one row of the batch's arrays."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -75,7 +75,7 @@ def plan(examples: Iterable[tuple[int, Size]], capacity: Size, entry: Entry) -> 
 def pack(
     batch: tuple[Batch, Batch, Batch], counts: np.ndarray, row: Size, most_examples: int, tokenizer: Tokenizer
 ) -> tuple[Batch, Batch, Batch]:
-    """Joins a batch of one example a row into `len(counts)` rows of one size, with `counts` examples each."""
+    """Packs an unpacked batch into `len(counts)` rows of one size, with `counts` examples each."""
     x, y, weights = batch
     real, chosen = x["padding_mask"], weights["mlm"] > 0
     row_of = np.arange(len(counts)).repeat(counts)

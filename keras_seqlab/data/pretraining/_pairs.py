@@ -1,6 +1,6 @@
 """Cutting documents into spans, and drawing BERT's sentence pairs from the spans.
 
-Positions index a `TokenStore`. The draws work on all rows of a batch at once: each looks through a window of
+Positions index a `TokenStore`. The draws work on a whole batch at once: each looks through a window of
 `boundaries`, scores every position in it, and takes the best.
 """
 
@@ -15,7 +15,7 @@ _CANDIDATES = 8  # passages tried for each random B
 
 
 class Ranges(NamedTuple):
-    """A stretch of tokens for each row."""
+    """A stretch of tokens for each sequence."""
 
     starts: np.ndarray
     stops: np.ndarray
@@ -65,7 +65,7 @@ def draw_pairs(
 
     The split falls at a random sentence boundary or, in a lone sentence, at a random word boundary. A span of
     one word cannot be split, and gets an empty B. Each pair holds at most its entry of `rooms` tokens.
-    `reads_spaces` says that a document's first piece lacks the space that a true B starts with.
+    `reads_spaces` says that a document's first token lacks the space that a true B starts with.
 
     Returns:
         A, B, and whether each B is random.
@@ -92,7 +92,7 @@ def _draw_lookalikes(
     """Draws from other documents a passage of at most `free` tokens for each true B.
 
     It starts and ends at the same kinds of boundary as the true B, and is about as long. Otherwise a model
-    could tell the label from a missing full stop or a short row, without reading.
+    could tell the label from a missing full stop or a short sequence, without reading.
     """
     rows = np.arange(len(free))
     start_unit, stop_unit = (np.clip(store.boundaries[edge], WORD, SENTENCE)[:, None, None] for edge in true)

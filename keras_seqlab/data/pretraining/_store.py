@@ -42,7 +42,10 @@ class TokenStore:
 
         def write(**writers: ArrayWriter) -> None:
             if chunks is None:
-                raise FileNotFoundError(f"This dataset was pickled with a cache, '{entry.cache}', now gone.")
+                raise FileNotFoundError(
+                    f"This dataset was pickled with a cache, '{entry.cache}', that no longer has its tokens. "
+                    "Restore the cache, or create the dataset again."
+                )
             _write(chunks, vocabulary_size, **writers)
 
         pickled = entry.content
@@ -56,7 +59,8 @@ class TokenStore:
         )
         if pickled and pickled != entry.content:
             raise ValueError(
-                f"This dataset was pickled with a cache, '{entry.cache}', that has since changed."
+                f"This dataset was pickled with a cache, '{entry.cache}', that has since changed. "
+                "Create the dataset again."
             )
         self.entry, self.ids, self.boundaries = entry, arrays["ids"], arrays["boundaries"]
         self.document_starts, self.counts = arrays["document_starts"], arrays["counts"]
@@ -164,7 +168,7 @@ def tokenize_corpus(
 
 
 def _spaced(numbered: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Puts back the space between a document's sentences, for a tokenizer whose pieces hold it."""
+    """Puts back the space between a document's sentences, for a tokenizer whose tokens hold it."""
     document, earlier = -1, ""
     for number, sentence in numbered:
         is_spaced = number == document and not _UNSPACED_END.match(earlier[-1:])
@@ -192,7 +196,7 @@ def _groups(numbered: Iterable[tuple[int, str]]) -> Iterator[_Group]:
 
 
 def _encode(groups: Iterable[_Group], cut: Callable[[list[str]], Flat]) -> Iterator[tuple[_Group, Flat]]:
-    """Gives each group's pieces. `tokenizers` frees the interpreter, so the next is read as it works."""
+    """Gives each group's tokens. `tokenizers` frees the interpreter, so the next is read as it works."""
     pending: collections.deque[tuple[_Group, Future[Flat]]] = collections.deque()
     with ThreadPoolExecutor(1) as thread:
         for group in groups:
@@ -206,7 +210,7 @@ def _encode(groups: Iterable[_Group], cut: Callable[[list[str]], Flat]) -> Itera
 
 def _inside_words(sentence: str, segmenter: Splitter) -> np.ndarray:
     """Marks each character that continues one of the segmenter's words."""
-    inside = np.zeros(len(sentence) + 1, bool)  # a piece of white space may stand at the very end
+    inside = np.zeros(len(sentence) + 1, bool)  # a token of white space may stand at the very end
     added = int(sentence.startswith(" "))  # by `_spaced`
     for start, stop in locate(sentence[added:], segmenter, "whole_words"):
         inside[added + start + 1 : added + stop] = True

@@ -27,54 +27,87 @@ from keras_seqlab.data.tokenizers.base import Tokenizer
 _SPLIT, _ORDER, _DRAWS, _PACKING = range(4)  # one random stream for each purpose
 _SETUP_OPTIONS = ("cache", "whole_words_fingerprint", "verbose")
 _DOCUMENTS_REMEDY = (
-    "Put a blank line between documents, or read one document a line with "
+    "Put a blank line between documents, or read one document per line with "
     "`Corpus(path, lines_are_documents=True)`"
 )
 
 
 class PretrainingDataset(keras.utils.PyDataset):
-    """Masked-token and next-sentence batches for `model.fit`, drawn anew each epoch.
+    """Batches for masked language modelling (MLM) and next-sentence prediction (NSP), for `model.fit`.
 
-    The corpus is tokenized once and cut into spans that each fill at most a row. An epoch visits every span
-    once, in random order. Each batch is `(x, y, weights)`, and all have the same shapes:
+    The corpus is tokenized once, into memory-mapped files. The batches are then made in four steps.
 
-    - `x`: `token_ids`, `segment_ids` and `padding_mask`, each `(batch, sequence_length)`; `mask_positions`,
-      `(batch, max_predictions)`.
-    - `y`: `mlm`, the ids to predict, `(batch, max_predictions)`; `nsp`, `(batch,)`, 0 where B follows A and 1
-      where B is from another document.
-    - `weights`: `mlm` and `nsp`, shaped like `y`: 1 for a real target, 0 for an unused slot or a filler row.
+    1. **Spans.** Each document is cut once into spans that fit in a sequence. A span ends at the end of a
+       sentence if that fills half of the sequence, and otherwise at the end of a word. An epoch visits every
+       span once, in a new order. Line breaks are not kept. For byte-level BPE, sentences are joined by one
+       space, or by none after Chinese or Japanese.
+    2. **Pairs.** A span is split into A and B at a random sentence boundary, or at a word boundary if it is
+       one sentence. With probability 0.5, B is replaced by text from another document, and is not seen in
+       that epoch. A span of one word has no B, and its NSP weight is 0.
+    3. **Masks.** `max(1, round(mask_rate * length))` tokens are chosen, never a special token or `[UNK]`. Of
+       those, 80% become `[MASK]`, 10% become a random ordinary token, and 10% stay as they are.
+    4. **Batches.** No span is dropped. If the sequences do not fill the last batch, the shortfall is spread
+       over all batches as empty sequences (`[CLS] [SEP]`, or only padding if packed) whose weights are 0.
 
-    A packed row holds several examples. `x` then has `example_ids`, `(batch, sequence_length)`, and for NSP
-    `cls_positions`, `(batch, examples)`, which is also the shape of `nsp`.
+    This differs from the original BERT in three ways. Text that overflows a sequence starts the next span,
+    where the original drops it. A single sentence is split, where the original always gives it a random B.
+    And a random B matches the true one in length and in whether it starts and ends at a sentence boundary, so
+    that the shape of a sequence says little about its label.
+
+    Each batch is `(x, y, weights)`, three dictionaries whose shapes are the same in every batch.
+
+    | Array | Shape | Holds |
+    |---|---|---|
+    | `x["token_ids"]` | `(batch, sequence_length)` | `[CLS] A [SEP] B [SEP]`, masked and padded |
+    | `x["segment_ids"]`, `x["padding_mask"]` | `(batch, sequence_length)` | as from a `Tokenizer` |
+    | `x["mask_positions"]` | `(batch, max_predictions)` | the positions to predict |
+    | `y["mlm"]` | `(batch, max_predictions)` | the true ids at those positions |
+    | `y["nsp"]` | `(batch,)` | 0 if B follows A, and 1 if B is random |
+    | `weights["mlm"]`, `weights["nsp"]` | as in `y` | 1 for a target, and 0 for padding |
+    | `x["example_ids"]`, if packed | `(batch, sequence_length)` | the example that each token is in |
+    | `x["cls_positions"]`, if packed | `(batch, examples)` | where each example starts. Only with NSP |
+
+    In a packed batch, the `nsp` arrays have the shape of `cls_positions`. Which spans share a sequence is
+    decided once. In random order, each goes to the fullest of 32 open sequences that has room for its tokens
+    and predictions. With NSP, a span reserves an eighth more than its length, so that a random B can end with
+    a sentence. Pairs, masks and the order of the sequences are still drawn anew in each epoch.
 
     Args:
         corpus: A file, a folder, a list of files, or a `Corpus`.
-        tokenizer: The `Tokenizer` of the model.
-        sequence_length: Tokens in a row, `[CLS]` and `[SEP]` included.
-        batch_size: Rows in a batch.
-        seed: With the epoch and the index, it fixes a batch.
-        next_sentence: Whether rows are sentence pairs. If not, `y` and `weights` have no `nsp`.
-        mask_rate: The share of a row to predict.
-        max_predictions: The most tokens to predict in a row. By default, `mask_rate` of a full row.
-        whole_words: Whether a word's pieces are chosen together. True goes by the tokenizer. For Chinese,
-            pass a function from a sentence to its words, such as `jieba.lcut`.
-        short_sequence_rate: The share of rows that stop early, at a random length.
-        packed: Whether short examples share a row. It saves the time spent on padding.
-        fixed_masks: For evaluation: every epoch is the same, in corpus order, and no row stops early.
-        short_first: For this many steps of `fit`, counted by the optimizer as a schedule counts them, each
-            row is packed with sequences of 16 tokens. In those a new model finds a token's neighbours much
-            sooner. Half of a short run is a good choice. All batches then have the packed form. It does not
-            apply to `evaluate`, with `fixed_masks`, or to rows under 32 tokens.
+        tokenizer: The model's `Tokenizer`. Add any new tokens to it before you create the dataset.
+        sequence_length: The number of tokens in a sequence, including `[CLS]` and `[SEP]`.
+        batch_size: The number of sequences in a batch.
+        seed: The random seed. Together with the epoch and the index, it determines a batch.
+        next_sentence: Whether sequences are sentence pairs. That needs at least two documents, and some with
+            two sentences. With False, a sequence is `[CLS] A [SEP]`, and `y` and `weights` have no `nsp`.
+        mask_rate: The fraction of a sequence's tokens to predict.
+        max_predictions: The most tokens to predict in a sequence. By default it is
+            `ceil(mask_rate * sequence_length)`, which is 20 for the default settings.
+        whole_words: Whether all the tokens of a word are masked together. True uses the tokenizer's words.
+            For Chinese, pass a function from a sentence to its words, such as `jieba.lcut`.
+        short_sequence_rate: The fraction of sequences that stop early, with the sentence that reaches a
+            random length.
+        packed: Whether several short examples may share a sequence, which saves the time spent on padding.
+        fixed_masks: Whether every epoch is the same, for evaluation. The sequences then come in corpus
+            order, and none stops early. Without NSP every token appears once, but with NSP a replaced B
+            never does. The masks depend on `seed`, `sequence_length` and `batch_size`.
+        short_first: The number of steps at the start of training in which each sequence is packed with
+            examples of 16 tokens. From those, a new model learns much sooner to use a token's neighbours.
+            Half of a short run is a good choice. Steps are counted by the optimizer, as for a learning rate
+            schedule. All batches then have the packed form. It does not apply to `evaluate`, with
+            `fixed_masks`, or if `sequence_length` is under 32.
         cache: A folder that keeps the tokens, spans, splits and packing, so that a later run starts at once.
-            Another text or tokenizer gets entries of its own. Several processes may share it.
-        whole_words_fingerprint: A name for the `whole_words` function and its dictionary, which a cache
-            cannot see into. Change it when they change.
+            Several corpora, tokenizers and processes may share it. Without a cache, the tokens go to
+            temporary files under `TMPDIR`, which are deleted with the dataset. Pickling a dataset copies its
+            tokens, unless it has a cache. The pickle then refers to the cache, and needs it.
+        whole_words_fingerprint: A name for the `whole_words` function and its dictionary. A cache needs it,
+            because it cannot tell when they change. Change the name whenever they do.
         verbose: Whether to show progress.
         **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
 
     Example:
         ```python
-        train, held_out = PretrainingDataset("corpus.txt", tokenizer, sequence_length=64).split(0.1)
+        train, held_out = ksl.data.PretrainingDataset("corpus.txt", tokenizer).split(0.1)
         model.fit(train, validation_data=held_out, epochs=3)
         ```
     """
@@ -153,7 +186,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         return self._epochs.serve(self.batch if self._short is None else self._batch_for_keras, index)
 
     def batch(self, epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
-        """Returns `(x, y, weights)`. It depends on the text, the options and these two numbers alone."""
+        """Returns any batch of any epoch as `(x, y, weights)`, whichever batches were read before."""
         return self._batch(_checks.count("epoch", epoch, minimum=0), index, None)
 
     def _batch_for_keras(self, epoch: int, index: int) -> tuple[Batch, Batch, Batch]:
@@ -187,9 +220,9 @@ class PretrainingDataset(keras.utils.PyDataset):
         return _packing.pack(examples, counts, row, most, self.tokenizer)
 
     def _examples(self, epoch: int, index: int) -> tuple[tuple[Batch, Batch, Batch], np.ndarray]:
-        """A batch with one example a row, and how many of them each row takes if they are packed."""
+        """A batch with one example per sequence, and how many of them each packed sequence takes."""
         options = self._options
-        # Spread the shortfall over all batches: a last batch of one row would count as much as a full one.
+        # Spread the shortfall over all batches: a last batch of one example would weigh as a full one.
         rows = np.arange(index * self.num_rows // len(self), (index + 1) * self.num_rows // len(self))
         rng = self._rng(_DRAWS, 0 if options.fixed_masks else epoch, index)
         if not options.fixed_masks:
@@ -203,7 +236,8 @@ class PretrainingDataset(keras.utils.PyDataset):
     def split(self, fraction: float) -> tuple[Self, Self]:
         """Holds out a random `fraction` of the documents, and returns `(train, held_out)`.
 
-        The held-out part has fixed masks. Neither part sees the other's text, not even as a random B.
+        The held-out part has fixed masks. Neither part sees the other's text, not even as the random second
+        half of a pair. In WikiText each section is a document, so one article can end up on both sides.
         """
         fraction = _checks.probability("fraction", fraction, strict=True)
         total, least = self._store.num_documents, 2 if self._options.next_sentence else 1
@@ -221,10 +255,10 @@ class PretrainingDataset(keras.utils.PyDataset):
         return self._derive(train, self._options), self._derive(held_out, fixed)
 
     def with_options(self, **changes: Any) -> Self:
-        """Returns the same text under other options, at epoch 0, without tokenizing it again.
+        """Returns a dataset of the same text with other options, at epoch 0, without tokenizing again.
 
-        It takes the constructor's options from `sequence_length` to `short_first`. Word boundaries stay as
-        they were found, so `whole_words` is True or False here.
+        It takes the constructor's arguments from `sequence_length` to `short_first`. The word boundaries were
+        found during tokenizing, so `whole_words` can only be True or False here.
         """
         refuse_unknown(changes)
         options = dataclasses.replace(self._options, tokenizer=self.tokenizer, **changes)
@@ -234,7 +268,11 @@ class PretrainingDataset(keras.utils.PyDataset):
 
     @property
     def epoch(self) -> int:
-        """The epoch that `data[index]` draws from. `fit` advances it; set it to `initial_epoch` to resume."""
+        """The epoch that `data[index]` draws from.
+
+        `fit` advances it, so a second `fit` continues from there. Keras does not tell a dataset about
+        `initial_epoch`, so set this to the same value if you resume a run without `ksl.callbacks.Resume`.
+        """
         return self._epochs.epoch
 
     @epoch.setter
@@ -243,17 +281,17 @@ class PretrainingDataset(keras.utils.PyDataset):
 
     @property
     def sequence_length(self) -> int:
-        """Tokens in a row."""
+        """The number of tokens in a sequence."""
         return self._options.sequence_length
 
     @property
     def batch_size(self) -> int:
-        """Rows in a batch, fillers included."""
+        """The number of sequences in a batch, including any empty ones that fill it up."""
         return self._options.batch_size
 
     @property
     def num_rows(self) -> int:
-        """Real rows in an epoch."""
+        """The number of sequences in an epoch, not counting the empty ones that fill up batches."""
         return len(self._edges if self._plan is None else self._plan.edges) - 1
 
     @property
@@ -291,7 +329,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         if options.short_first and options.short_per_row > 1 and not options.fixed_masks:
             if self.use_multiprocessing:
                 raise ValueError(
-                    "`short_first` counts the batches that `fit` has read, which worker processes cannot. "
+                    "`short_first` counts the batches that `fit` has read, which worker processes cannot do. "
                     "Leave out `use_multiprocessing`."
                 )
             self._steps = StepCounter()
@@ -330,7 +368,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         return np.minimum(self._room, span_lengths + slack)
 
     def _draw(self, spans: _pairs.Ranges, size: int, rng: np.random.Generator) -> tuple[Batch, Batch, Batch]:
-        """A row for each span, and filler rows up to `size`."""
+        """A sequence for each span, and empty sequences up to `size`."""
         options, store = self._options, self._store
         rooms = self._room_for(spans.stops - spans.starts)
         if not options.fixed_masks:
@@ -352,7 +390,7 @@ class PretrainingDataset(keras.utils.PyDataset):
 
         def lay_out(values: np.ndarray, fill: int | None = None) -> Batch:
             rows = [[values[start:stop] for start, stop in row if stop > start] for row in edges]
-            rows += [[values[:0]]] * (size - len(rows))  # fillers hold an empty text
+            rows += [[values[:0]]] * (size - len(rows))  # empty texts fill up the batch
             return tokenizer._lay_out(rows, options.sequence_length, fill)
 
         x = lay_out(self._store.ids)
@@ -360,7 +398,7 @@ class PretrainingDataset(keras.utils.PyDataset):
         word_starts = np.ones(ids.shape, bool)
         if options.whole_words:
             word_starts = lay_out(self._store.boundaries, fill=WORD)["token_ids"] != PIECE
-            word_starts[:, 0] = True  # also in a row that has no [CLS]
+            word_starts[:, 0] = True  # also in a sequence that has no [CLS]
 
         wanted = options.predictions(x["padding_mask"].sum(axis=1))
         chosen = _masking.choose_positions(word_starts, self._is_ordinary[ids], wanted, rng)

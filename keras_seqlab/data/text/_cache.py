@@ -1,4 +1,10 @@
-"""Arrays in memory-mapped files: nameless ones, or entries of a cache that later runs find again."""
+"""Arrays in memory-mapped files: temporary ones, or entries of a cache that later runs find again.
+
+docs/cache-format.md describes the stored format. An entry's files are written to a staging folder, flushed to
+disk and renamed into place, so a killed process or a full disk leaves nothing that a later run would use. The
+next run clears what was left, and builds the entry from its beginning. When several processes need the same
+entry, one builds it under a `filelock` while the others wait, and if it dies the next takes over.
+"""
 
 import contextlib
 import dataclasses
@@ -53,10 +59,10 @@ class Entry:
     """The place of some arrays that take long to compute.
 
     Attributes:
-        cache: The cache's folder. With None, the arrays go to nameless files that vanish with them.
+        cache: The cache's folder. With None, the arrays go to temporary files that are deleted with them.
         kind: What they hold, in a word.
         recipe: Everything that they depend on, as JSON values.
-        verbose: Whether to say when another process is awaited.
+        verbose: Whether to print a message while waiting for another process.
         content: A hash of the arrays, once they have been opened in a cache.
     """
 
@@ -91,7 +97,7 @@ class Entry:
                 return self._open(folder, dtypes)
             except _NOT_WHOLE as error:
                 if (folder / _MANIFEST).exists():
-                    message = f"The cache entry '{folder}' is damaged, and is built again: {error}."
+                    message = f"The cache entry '{folder}' is damaged, so it will be rebuilt: {error}."
                     warnings.warn(message, stacklevel=2)
             # By now the error has let go of its maps, as Windows demands before it deletes their files.
             self._build(folder, dtypes, write)
@@ -108,7 +114,7 @@ class Entry:
             with (folder / f"{name}.bin").open("rb") as file:
                 arrays[name] = _map(file, dtype)
             if any(manifest["arrays"][name][key] != value for key, value in _describe(arrays[name]).items()):
-                raise ValueError(f"{name}.bin is not as it was written")
+                raise ValueError(f"{name}.bin has changed since it was written")
         self.content = digest({name: manifest["arrays"][name]["sha256"] for name in dtypes})
         return arrays
 
@@ -149,8 +155,8 @@ class Entry:
                 yield
         except OSError as error:
             error.add_note(
-                f"The cache entry '{folder}' was not written. The other entries are unharmed. If the cache "
-                "is read-only or its disk is full, copy it to a folder that can take more."
+                f"The cache entry '{folder}' was not written. The other entries are intact. If the cache "
+                "is read-only or its disk is full, copy it to a writable folder with enough free space."
             )
             raise
 

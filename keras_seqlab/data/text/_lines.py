@@ -7,7 +7,7 @@ from keras_seqlab._files import PathLike
 
 
 def bounded(stream: TextIO, path: PathLike, limit: int, remedy: str) -> Iterator[str]:
-    """Each line with its end. One of over `limit` characters is refused before the rest of it is read."""
+    """Yields each line with its ending. One of over `limit` characters raises before the rest is read."""
     for number, line in enumerate(iter(lambda: stream.readline(limit + 1), ""), start=1):
         if len(line) > limit and not line.endswith("\n"):
             raise ValueError(f"'{path}', line {number} has over {limit:,} characters, the limit. {remedy}")

@@ -31,7 +31,7 @@ MAX_LINE = 100_000_000  # characters in a line of JSON, which is parsed whole
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_REMEDY = (
-    "JSON Lines has one whole object on each line. Mend or remove this line, or pass `json_lines=False` if "
+    "JSON Lines has one whole object on each line. Fix or remove this line, or pass `json_lines=False` if "
     "the file is plain text."
 )
 _CLOCK_TICK = 2  # seconds between time stamps on the coarsest file systems
@@ -72,12 +72,12 @@ class Files:
         self._language = _language_code(language)
 
         several = isinstance(source, Iterable) and not isinstance(source, str | bytes)
-        # Checked one by one, so that a stream of documents passed by mistake is refused at its first.
+        # Checked one by one, so that a stream of documents passed by mistake fails at its first item.
         self._roots = [_existing(path) for path in (source if several else [source])]  # type: ignore[union-attr]
         self._files = _find_files(self._roots)
         self.name = _checks.brief([str(root) for root in self._roots] if several else str(source))
         if not self._files:
-            raise ValueError(f"The corpus {self.name} has no files, hidden ones aside. Pass a text file.")
+            raise ValueError(f"The corpus {self.name} has no files, or only hidden ones. Pass a text file.")
         self._formats = {path: self._format(path, json_lines, table) for path in self._files}
         self._warn_of_idle_arguments()
 
@@ -94,7 +94,7 @@ class Files:
         progress.update(total)
 
     def identity(self, cache: Path) -> dict[str, Any]:
-        """All that decides the sentences."""
+        """Everything that the sentences depend on, for the key of a cache entry."""
         for root in map(Path.resolve, self._roots):
             if cache.is_relative_to(root) and not any(
                 p.startswith(".") for p in cache.relative_to(root).parts
@@ -166,15 +166,16 @@ class Files:
         plain = [path for path, form in self._formats.items() if not (form.json_lines or form.table)]
         records = [path for path, form in self._formats.items() if form.json_lines or form.table]
         others = [path for path, form in self._formats.items() if not form.table]
-        for name, given, files, reason in (
-            ("field", self._field != "text", plain, "plain text. Drop it, or pass `table` or `json_lines`"),
-            ("lines_are_documents", self._lines_are_documents, records, "a document a record. Drop it"),
-            ("quoted", not self._quoted, others, "no table. Drop it, or pass `table=True`"),
+        for name, given, files, kind, remedy in (
+            ("field", self._field != "text", plain, "plain text", ", or pass `table` or `json_lines`"),
+            ("lines_are_documents", self._lines_are_documents, records, "one document per record", ""),
+            ("quoted", not self._quoted, others, "plain text or JSON Lines", ", or pass `table=True`"),
         ):
             if given and files:
                 more = f" and {len(files) - 1} more" if files[1:] else ""
                 warnings.warn(
-                    f"`{name}` does not apply to '{files[0]}'{more}, read as {reason}.", stacklevel=4
+                    f"`{name}` does not apply to '{files[0]}'{more}, read as {kind}. Leave it out{remedy}.",
+                    stacklevel=4,
                 )
 
     def _read_file(self, path: Path, raw: io.BufferedReader) -> Sentences:
@@ -210,7 +211,7 @@ class Files:
             ) from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(
-                f"'{path}' is not a whole gzip file ({error}). Fetch it again, or drop '.gz' "
+                f"'{path}' is not a complete gzip file ({error}). Download it again, or remove '.gz' "
                 "from its name if it is plain text."
             ) from None
 
@@ -242,7 +243,7 @@ class Texts:
             progress.update(done)
 
     def identity(self, cache: Path) -> dict[str, Any]:
-        """All that decides the sentences."""
+        """Everything that the sentences depend on, for the key of a cache entry."""
         if self._fingerprint is not None:
             return {"fingerprint": self._fingerprint, "field": self._field} | _language_key(self._language)
         return self._hashes | _language_key(self._language)
@@ -255,7 +256,7 @@ class Texts:
     def _copy(self) -> Arrays:
         documents, self._unread = self._unread, None
         if documents is None:  # going on would drop the documents before the failure
-            raise RuntimeError(f"Reading the corpus {self.name} failed earlier. Make it again.")
+            raise RuntimeError(f"Reading the corpus {self.name} failed earlier. Create a new `Corpus`.")
 
         def write(utf8: ArrayWriter, edges: ArrayWriter) -> None:
             edges.extend(0)
@@ -275,8 +276,8 @@ def _language_code(language: Any) -> str:
         )
     if language not in _sentences.LANGUAGES.split():
         warnings.warn(
-            f"`language` {language!r} has no rules for sentences, so another's are used. Pass one of "
-            f"these codes: {_sentences.LANGUAGES}.",
+            f"`language` {language!r} has no rules for splitting sentences, so those of another language "
+            f"are used. Pass one of these codes: {_sentences.LANGUAGES}.",
             stacklevel=4,
         )
     return language
@@ -287,7 +288,7 @@ def _language_key(language: str) -> dict[str, str]:
 
 
 def _whole_lines(stream: TextIO, path: Path, limit: int) -> Iterator[str]:
-    remedy = "Put one document on each line, or save so long a one as plain text, which has no limit."
+    remedy = "Put one document on each line, or save this document as plain text, which has no limit."
     for number, line in enumerate(_lines.bounded(stream, path, limit, remedy), start=1):
         try:
             yield line if line.isascii() else _lines.unmarked(line)  # which is slow on short lines
@@ -330,7 +331,9 @@ def _utf8(document: Any, field: str, where: str) -> bytes:
 def _existing(source: object) -> Path:
     remedy = "For documents in memory or in a stream, use `Corpus.from_texts(documents)`."
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"A corpus is made of paths. Received: {_checks.brief(source)}. {remedy}")
+        raise TypeError(
+            f"A corpus must be a path or a list of paths. Received: {_checks.brief(source)}. {remedy}"
+        )
     name = os.path.expanduser(source)  # noqa: PTH111
     # `Path` would read "" as the working directory, and raise on a text too long to be a name.
     if not os.path.exists(name):  # noqa: PTH110
@@ -347,7 +350,7 @@ def _find_files(roots: list[Path]) -> list[Path]:
             yield path
         elif not _existing(path).is_dir():  # a link may lead nowhere
             raise ValueError(
-                f"'{path}' is a pipe or a device, and a corpus is read twice. Save it to a file."
+                f"'{path}' is a pipe or a device, but a corpus is read more than once. Save it to a file."
             )
         elif folders.setdefault(_inode(path), path) == path:
             for entry in sorted(path.iterdir(), key=lambda entry: entry.name):

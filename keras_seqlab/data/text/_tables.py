@@ -72,7 +72,7 @@ def column(lines: Iterator[str], path: Path, field: str, *, quoted: bool) -> Ite
                     warnings.warn(
                         f"'{path}', line {line}: {_checks.brief(row)} may not be one whole record of {width} "
                         "cells. Put quotes around each cell that holds a line break, or pass `quoted=False` "
-                        "if the file's quotes are text.",
+                        "if the quotes are part of the text.",
                         stacklevel=2,
                     )
                 yield row[places[0]]
@@ -80,7 +80,8 @@ def column(lines: Iterator[str], path: Path, field: str, *, quoted: bool) -> Ite
     except csv.Error as error:
         raise ValueError(
             f"'{path}', line {line}: {error}. Quote whole cells of up to {MAX_CELL:,} characters, and double "
-            "their inner quotes. If the file's quotes are text, as in many TSV files, pass `quoted=False`."
+            "their inner quotes. If the quotes are part of the text, as in many TSV files, pass "
+            "`quoted=False`."
         ) from None
 
 

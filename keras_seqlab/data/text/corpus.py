@@ -14,24 +14,46 @@ from keras_seqlab.data.text._sources import Files, Texts
 
 
 class Corpus:
-    """Documents made of sentences, read afresh on each pass so that none has to fit in memory.
+    """A collection of documents, read from its files on each pass so that it need not fit in memory.
 
-    In plain text, a blank line or the end of a file ends a document. In JSON Lines and in a table, each
-    record is one. A sentence ends at a line break, or where the sentence splitter says. Iterating yields each
-    document as a list of sentences.
+    Iterating over a corpus yields each document as a list of sentences. It reads three formats.
+
+    - **Plain text.** A blank line or the end of a file ends a document. The kind of line ending, byte-order
+      marks, extra blank lines and spaces on blank lines make no difference.
+    - **JSON Lines.** Each line is one document, and holds either a string or an object with a string under
+      `field`. Anything else raises an error that names the file and the line.
+    - **Tables** (CSV or TSV). Each record is one document. Commas, semicolons, tabs or vertical bars may
+      separate the cells. The header is the first row that names `field`, and must be within the first 50
+      lines and the first million characters. If that row has one cell and a wider row below it also names
+      `field`, a warning says which was used. A title above the header, empty rows and repeated headers are
+      skipped. Reading a table raises `csv.field_size_limit` to 10,000,000 for the whole program.
+
+    A sentence ends at a line break, or where the `sentencex` library finds its end, but never inside a run
+    of ASCII characters such as a URL. Text that goes on for more than 8,192 characters without the end of a
+    sentence may be broken at a space.
+
+    An argument that does not apply to the format of a file causes a warning.
 
     Args:
-        source: A file, a folder (read recursively in order of name, without hidden entries), or a list
-            of them. Files named `*.gz` are decompressed. A file and the links to it are read once.
-        encoding: The files' text encoding.
+        source: A file, a folder, or a list of them. A folder is read recursively in order of name, without
+            its hidden entries. Files named `*.gz` are decompressed. A file is read only once, even if links
+            point to it.
+        encoding: The text encoding of the files.
         lines_are_documents: Whether each line of plain text is a document, as in a file of short posts.
-        json_lines: Whether the files are JSON Lines. By default those named `*.jsonl`, `*.ndjson` or
+        json_lines: Whether the files are JSON Lines. By default, those named `*.jsonl`, `*.ndjson` or
             `*.json` are, with or without `.gz`.
-        field: The key of the text in each JSON object, or the title of its column in a table.
-        table: Whether the files are tables with a header, between commas, semicolons, tabs or bars. By
-            default those named `*.csv` or `*.tsv` are, with or without `.gz`.
-        quoted: Whether quotes enclose a table's cells, as in CSV. With False they are text.
-        language: The code of the language whose rules end a sentence, such as "de", "ja" or "th".
+        field: The key of the text in each JSON object, or the name of its column in a table, in any letter
+            case. A missing column raises an error, except that a file without the default column, `text`,
+            is read as plain text with a warning.
+        table: Whether the files are tables with a header. By default, those named `*.csv` or `*.tsv` are,
+            with or without `.gz`.
+        quoted: Whether quotes may enclose the cells of a table, as in CSV. Pass False if quotes are part of
+            the text, as in many TSV files.
+        language: The code of the language whose rules decide where a sentence ends. The default rules are
+            English, and also know the punctuation of Chinese, Japanese, Korean, Hindi and Arabic. "de" knows
+            German ordinals and abbreviations, and "ja" keeps a quotation with its verb. "th" ends a sentence
+            at each space between Thai words, although such a space may only end a clause. A code without
+            rules of its own, such as "jp" or "deu", causes a warning that lists the supported codes.
 
     Example:
         >>> list(ksl.data.Corpus.from_texts(["It rains. We stay in.", "下雨了。我们回家。"]))
@@ -70,15 +92,18 @@ class Corpus:
         fingerprint: str | None = None,
         language: str = "en",
     ) -> Self:
-        """Makes a corpus of any iterable, such as a list, a generator or a Hugging Face dataset.
+        """Makes a corpus from any iterable, such as a list, a generator or a Hugging Face dataset.
 
-        It is read once, into a temporary file, so it need not fit in memory.
+        The iterable is read once and copied to a temporary file under `TMPDIR`, so only one document at a
+        time has to fit in memory. The file is deleted with the corpus.
 
         Args:
-            documents: Strings, or records that hold one. Each is one document, even if it has blank lines.
-            field: The key of the text in each record.
-            fingerprint: A name for exactly these documents, which a cache then trusts in place of their
-                hash. They are not read until they are needed, so a second start does not read them at all.
+            documents: Strings, or dictionaries that hold a string. Each is one document, even if it has
+                blank lines. Anything else raises an error that names the item.
+            field: The key of the text in each dictionary.
+            fingerprint: A name for exactly these documents, such as "wiki-2024-06". Without it, every run
+                reads and hashes the documents to find them in a cache. With it, a cache trusts the name,
+                and later runs do not read them at all. So change the name whenever the documents change.
             language: As for `Corpus`.
         """
         corpus = cls.__new__(cls)
@@ -93,7 +118,7 @@ class Corpus:
             yield [sentence for _, sentence in numbered]
 
     def sentences(self, *, verbose: bool = False) -> Iterator[tuple[int, str]]:
-        """Yields `(document number, sentence)`. Of plain text it holds not even one document in memory."""
+        """Yields `(document number, sentence)`, without holding a whole plain-text document in memory."""
         document, ended = -1, True
         for sentence in self._source.read(verbose):
             if sentence is None:
@@ -106,7 +131,7 @@ class Corpus:
             raise ValueError(f"The corpus {self._source.name} is empty or blank. Pass one that holds text.")
 
     def _entry(self, cache: PathLike | None, kind: str, *, verbose: bool, **recipe: Any) -> Entry:
-        """The place in `cache` of what `recipe` makes of this text."""
+        """The entry in `cache` for the arrays that `recipe` computes from this text."""
         if cache is None:
             return Entry()
         if not isinstance(cache, str | os.PathLike) or cache == "":

@@ -1,1 +1,1 @@
-"""From text to token ids, and the rows that a model reads."""
+"""From text to token ids, and to the padded sequences that a model reads."""

@@ -1,4 +1,4 @@
-"""Cutting plain text into pieces that know their characters and their words. A typed `[MASK]` stays text."""
+"""Cutting plain text into tokens that know their characters and their words. A typed `[MASK]` stays text."""
 
 import contextlib
 import functools
@@ -45,12 +45,12 @@ class Cutter:
 
     @property
     def ids_show_words(self) -> bool:
-        """Whether a piece is the same wherever its word stands, and says if it starts that word."""
+        """Whether a token is the same wherever its word stands, and says if it starts that word."""
         return self._is_wordpiece and not self._added_ids
 
     @functools.cached_property
     def reads_spaces(self) -> bool:
-        """Whether a word at the start of a text gets other pieces than after a space, as in RoBERTa."""
+        """Whether a word at the start of a text gets other tokens than after a space, as in RoBERTa."""
         if self._is_wordpiece:
             return False
         tokens = map(self._source.model.id_to_token, range(self._source.get_vocab_size(False)))
@@ -87,7 +87,7 @@ class Cutter:
 
     @naming_unknowns()
     def words(self, sentences: list[list[str]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each piece's id, its offsets in its word, and the index of that word among all the sentences'."""
+        """Each token's id, its offsets in its word, and the index of that word among all the sentences'."""
         encodings = self._word_pipeline.encode_batch(sentences, is_pretokenized=True)
         sizes = np.array([len(found) for found in encodings], int)
         earlier = np.cumsum([0, *map(len, sentences)])[:-1].repeat(sizes)
@@ -140,7 +140,7 @@ def _literal_copy(source: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     pipeline.encode_special_tokens = True
     special = [token.content for token in added if token.special and len(token.content) > 1]
     if special and isinstance(source.model, models.Unigram):
-        # Its vocabulary holds the special tokens as ordinary pieces, so each is broken after one character.
+        # Its vocabulary holds the special tokens as ordinary tokens, so each is broken after one character.
         pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in special)
         breaker = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
         earlier = [] if source.pre_tokenizer is None else [source.pre_tokenizer]

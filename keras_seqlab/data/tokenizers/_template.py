@@ -1,4 +1,4 @@
-"""Where the special tokens stand in a row of one text or two, and which segment each place belongs to."""
+"""Where the special tokens stand in a sequence of one text or two, and the segment of each position."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import models, processors
 
 Batch = dict[str, np.ndarray]
-Segment = Sequence[int] | np.ndarray  # the pieces of one text, of which a row holds one or two
+Segment = Sequence[int] | np.ndarray  # the tokens of one text, of which a sequence holds one or two
 
 
 class Slot(NamedTuple):
@@ -44,7 +44,7 @@ def of_roberta(cls_id: int, sep_id: int) -> Template:
 
 
 def read(pipeline: tokenizers.Tokenizer) -> Template:
-    """What the pipeline's post-processor, of whatever kind, does with texts of one piece."""
+    """What the pipeline's post-processor, of whatever kind, does with texts of one token."""
     probe = tokenizers.Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
     probe.post_processor = pipeline.post_processor
     rows = []
@@ -58,7 +58,7 @@ def read(pipeline: tokenizers.Tokenizer) -> Template:
         ]
         if [token for token, slot in zip(row.tokens, slots, strict=True) if slot.token_id is None] != texts:
             raise ValueError(
-                "This tokenizer's post-processor drops, repeats or swaps the texts of a row, which is not "
+                "This tokenizer's post-processor drops, repeats or swaps the input texts, which is not "
                 "supported. Give it a template with $A, and for pairs $A and then $B."
             )
         rows.append(tuple(slots))

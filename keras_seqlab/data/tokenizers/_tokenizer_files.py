@@ -32,7 +32,7 @@ def load(
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """Returns the pipeline, and the spelling of each special token.
 
-    `as_bert` is for `WordPieceTokenizer`: it takes WordPiece only, and keeps the segment ids of BERT's row.
+    `as_bert` is for `WordPieceTokenizer`: it takes WordPiece only, and keeps the segment ids of BERT.
     """
     path = source.find("tokenizer.json", "vocab.txt", *(() if as_bert else ("vocab.json",)))
     if path is None:
@@ -62,7 +62,7 @@ def load(
     is_wordpiece = isinstance(pipeline.model, models.WordPiece)
     if as_bert and not is_wordpiece:
         raise ValueError(
-            f"'{path}' holds a {type(pipeline.model).__name__} tokenizer, not WordPiece. Open it with "
+            f"'{path}' holds a {type(pipeline.model).__name__} tokenizer, not WordPiece. Load it with "
             "`ksl.data.Tokenizer.from_pretrained`."
         )
     # As in `transformers`, the configuration overrules tokenizer.json, except for a generic class.
@@ -138,7 +138,7 @@ def _read_config(source: Source) -> dict[str, Any]:
         if not is_whole:
             raise error from error.__cause__
     warnings.warn(
-        f"The cache has no tokenizer_config.json of '{source}', and the Hub is out of reach. If the model "
+        f"The cache has no tokenizer_config.json of '{source}', and the Hub is unreachable. If the model "
         "has that file, casing and added tokens may be wrong. Load the tokenizer once while online.",
         stacklevel=4,
     )
@@ -163,7 +163,7 @@ def _overrule(
                 pipeline.normalizer = rules.normalizer()
                 return
         name = "lowercase" if "do_lower_case" in chosen else "strip_accents"
-        raise ValueError(f"'{path}' normalizes text its own way, which `{name}` cannot change. Omit it.")
+        raise ValueError(f"'{path}' has its own normalizer, which `{name}` cannot change. Leave it out.")
 
 
 def _difference(
@@ -174,13 +174,13 @@ def _difference(
     if code and (not isinstance(code, dict) or "AutoTokenizer" in code):
         return "has a tokenizer with code of its own (`auto_map`), which is never run"
     if kind and kind not in GENERIC_CLASSES and family is None:
-        return f"belongs to a {kind}, which splits text its own way"
+        return f"belongs to a {kind}, which has its own rules for splitting text"
     if config.get("do_basic_tokenize") is False:
-        return "has `do_basic_tokenize` off, which is not followed"
+        return "has `do_basic_tokenize` off, which is ignored"
     if set(config.get("never_split") or ()) - set(SPECIAL_TOKENS.values()):
-        return "lists words in `never_split`, which is not followed"
+        return "lists words in `never_split`, which is ignored"
     if config.get("truncation_side") == "left":
-        return "asks for long texts to be cut on the left (`truncation_side`), which is not followed"
+        return "asks for long texts to be truncated on the left (`truncation_side`), which is ignored"
     if family is None or (family is BERT and not kind):
         return None
     lowercase = config.get("do_lower_case", True)
@@ -217,7 +217,7 @@ def _set_template(
     special: Mapping[str, str],
     as_bert: bool,
 ) -> None:
-    """Leaves in the post-processor the row that `transformers` would feed the model."""
+    """Leaves in the post-processor the template that `transformers` would feed the model."""
     template = _template.read(pipeline)
     ends = [pipeline.token_to_id(special.get(role, "")) for role in ("cls_token", "sep_token")]
     if as_bert and None in ends:
@@ -225,7 +225,7 @@ def _set_template(
     if family and family.row:
         if None in ends:
             raise ValueError(
-                "The vocabulary lacks the special tokens that start and end a row, `cls_token` and "
+                "The vocabulary lacks the special tokens that start and end a sequence, `cls_token` and "
                 "`sep_token`. Name them in tokenizer_config.json."
             )
         template = family.row(*ends)
@@ -269,8 +269,8 @@ def _read_bare(
     merges = source.find("merges.txt") if family and family.bare_file == path.name else None
     if merges is None:
         raise ValueError(
-            f"'{path}' belongs to a {kind or 'tokenizer'}, which splits text its own way. Save it with "
-            "`transformers`, and open the folder if it then has a tokenizer.json."
+            f"'{path}' belongs to a {kind or 'tokenizer'}, which has its own rules for splitting text. "
+            "Save it with `transformers`, and load the folder if it then has a tokenizer.json."
         )
     try:
         lines = re.split("\r\n?|\n", read_bytes(merges).decode("utf-8-sig"))
@@ -293,7 +293,7 @@ def _read_vocabulary(path: Path, config: Mapping[str, Any]) -> tokenizers.Tokeni
     vocabulary = [line.rstrip(" \t") for line in lines]
     if "do_lower_case" not in config and "The" in vocabulary:
         warnings.warn(
-            f"'{path}' has capitals, but nothing beside it says that it is cased, so text is lowercased, as "
+            f"'{path}' has capitals, but no saved setting says that it is cased, so text is lowercased, as "
             "`transformers` would do. Pass `lowercase=False` to keep case.",
             stacklevel=5,
         )

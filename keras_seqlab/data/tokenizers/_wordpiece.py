@@ -25,8 +25,8 @@ SPECIAL_TOKENS = {
     "sep_token": "[SEP]",
     "mask_token": "[MASK]",
 }
-_COVERAGE = 0.999  # the least share of a corpus's characters that its vocabulary must spell
-_STRAY = 1e-4  # up to this share of a corpus, characters of other scripts leave it to BERT's own rules
+_COVERAGE = 0.999  # the least fraction of a corpus's characters that its vocabulary must spell
+_STRAY = 1e-4  # up to this fraction of a corpus, characters of other scripts leave it to BERT's own rules
 _LATIN_ACCENTS = "(?<=\\p{Latin})\\p{Mn}+|[\ufe00-\ufe0f\U000e0100-\U000e01ef]"  # and variation selectors
 _UNSPACED_LETTER = f"[{_scripts.UNSPACED}][\\p{{M}}\uff9e\uff9f]*"
 _LONG_RUN = re.compile(f"(?<![{_scripts.UNSPACED}])[{_scripts.UNSPACED}]{{{LONGEST_WORD + 1}}}")
@@ -154,8 +154,8 @@ def train(
         return build_pipeline(stored["tokens"], rules)
     if rules.strips and _is_foreign(stored):
         warnings.warn(
-            f"'{entry.cache}' holds a vocabulary of release 0.1.0, which keeps its rules: they strip vowel "
-            "signs and other marks that spell a word. For a new model, use another `cache` folder.",
+            f"'{entry.cache}' holds a vocabulary of release 0.1.0, which still strips vowel signs and "
+            "other marks that distinguish words. For a new model, use another `cache` folder.",
             stacklevel=3,
         )
     return build_pipeline(stored, rules)
@@ -199,7 +199,7 @@ def _learn_merges(
     forms = {character: _forms(character, pipeline) for character in counts}
     alphabet = _choose_alphabet(counts, forms, size)
 
-    # The trainer breaks ties between merges by id, and numbers "##x" pieces in hash order, so two runs would
+    # The trainer breaks ties between merges by id, and numbers "##x" tokens in hash order, so two runs would
     # disagree. It numbers special tokens as given, so declaring the whole alphabet special fixes every id.
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
@@ -209,7 +209,7 @@ def _learn_merges(
         show_progress=False,
     )
     if verbose:
-        print("Learning word pieces")
+        print("Learning tokens")
     pipeline.train_from_iterator((sentence for _, sentence in corpus.sentences(verbose=verbose)), trainer)
     ids = pipeline.get_vocab(with_added_tokens=False)
     # Chinese has few merges to learn, which leaves room for rare characters after all.

@@ -1,6 +1,6 @@
-"""The characters and the word of each piece, found from the text, where the pieces do not show them.
+"""The characters and the word of each token, found from the text, where the tokens do not show them.
 
-A word ends at white space. Each punctuation mark is a word, and so is each piece in a script without spaces.
+A word ends at white space. Each punctuation mark is a word, and so is each token in a script without spaces.
 """
 
 import itertools
@@ -17,7 +17,7 @@ _KINDS = {"mark": _MARK, "space": _SPACE, "punctuation": _APART, "unspaced": _AP
 
 
 class Flat(NamedTuple):
-    """The pieces of several texts, end to end. Text `i` has those from `edges[i]` to `edges[i + 1]`."""
+    """The tokens of several texts, end to end. Text `i` has those from `edges[i]` to `edges[i + 1]`."""
 
     ids: np.ndarray
     offsets: np.ndarray
@@ -28,15 +28,15 @@ class Flat(NamedTuple):
 def locate(
     texts: Sequence[str], ids: np.ndarray, offsets: np.ndarray, owners: np.ndarray, marker_id: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each piece's offsets without white space, and whether it starts a word.
+    """Returns each token's offsets without white space, and whether it starts a word.
 
-    A piece of white space alone gets empty offsets. If it is the marker that stands for the space before a
+    A token of white space alone gets empty offsets. If it is the marker that stands for the space before a
     word, it starts that word. Otherwise it ends the word before.
 
     Args:
-        texts: The texts, in the order of their pieces.
-        ids, offsets, owners: For each piece, its id, its place in its text, and the index of that text.
-        marker_id: The id of the piece that is one space.
+        texts: The texts, in the order of their tokens.
+        ids, offsets, owners: For each token, its id, its place in its text, and the index of that text.
+        marker_id: The id of the token that is one space.
     """
     bases = np.cumsum([1, *(len(text) + 1 for text in texts)])[owners]
     kinds = _kinds("\n".join(["", *texts, ""]))
@@ -87,7 +87,7 @@ def _kinds(text: str) -> np.ndarray:
 
 
 def flatten(encodings: Sequence[tokenizers.Encoding], field: str) -> np.ndarray:
-    """The `ids` or `word_ids` of all encodings end to end, or their `offsets` as `(pieces, 2)`."""
+    """The `ids` or `word_ids` of all encodings end to end, or their `offsets` as `(tokens, 2)`."""
     values = itertools.chain.from_iterable(getattr(found, field) for found in encodings)
     if field == "offsets":
         return np.fromiter(itertools.chain.from_iterable(values), np.int32).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""Any tokenizer: encoding text, and laying out its pieces as a model's rows."""
+"""Any tokenizer: encoding text, and arranging its tokens as a model's input sequences."""
 
 import dataclasses
 import functools
@@ -26,13 +26,21 @@ _TEXTS_AT_ONCE = 4096  # an encoding with offsets takes far more room than its `
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pieces:
-    """The word pieces of one text, without `[CLS]` or `[SEP]`. All arrays are int32.
+    """The subword tokens ("pieces") of one text, without `[CLS]` or `[SEP]`. All arrays are int32.
 
     Attributes:
-        token_ids: `(pieces,)`.
-        offsets: `(pieces, 2)`, each piece's start and stop, in characters of the text as it was given.
-            They leave out white space. The pieces that spell one character share its place.
-        word_ids: `(pieces,)`, the word that each piece belongs to, counted from 0.
+        token_ids: `(tokens,)`, the id of each token.
+        offsets: `(tokens, 2)`, where each token starts and stops, in characters of the text as it was given.
+            Offsets leave out white space, so a token that is only white space has an empty span. Tokens that
+            each hold some bytes of one character all have the offsets of that character.
+        word_ids: `(tokens,)`, the word that each token belongs to, counted from 0. A lone `Ġ` or `▁` belongs
+            to the word after it, and other white space to the word before it.
+
+    Example:
+        >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] cat ##s nap".split())
+        >>> (pieces,) = tokenizer.tokenize(["Cats nap"])
+        >>> pieces.offsets.tolist(), pieces.word_ids.tolist(), pieces.first_pieces.tolist()
+        ([[0, 3], [3, 4], [5, 8]], [0, 0, 1], [0, 2])
     """
 
     token_ids: np.ndarray
@@ -44,20 +52,31 @@ class Pieces:
 
     @property
     def first_pieces(self) -> np.ndarray:
-        """`(words,)`, the index of each word's first piece: the one that carries the word's label."""
+        """`(words,)`, the index of each word's first token, which carries the word's label in tagging."""
         return np.flatnonzero(np.diff(self.word_ids, prepend=-1))
 
 
 class Tokenizer:
-    """Turns text into a model's inputs, by WordPiece, byte-level BPE or Unigram.
+    """Turns text into a model's inputs, with WordPiece, byte-level BPE, Unigram or any `tokenizer.json`.
 
-    Get one from `from_pretrained` or `train`.
+    Create one with `from_pretrained` or `train`. The special tokens depend on the model. This reference
+    calls them `[CLS]`, `[SEP]`, `[MASK]` and `[UNK]`, however a model spells them.
+
+    | Model | Subword tokens | A pair of texts |
+    |---|---|---|
+    | BERT, ELECTRA, DistilBERT | WordPiece: `cat`, `##s` | `[CLS] A [SEP] B [SEP]` |
+    | MPNet | WordPiece | `<s> A </s></s> B </s>` |
+    | RoBERTa | byte-level BPE: `Ġcat`, `s` | `<s> A </s></s> B </s>` |
+    | ModernBERT | byte-level BPE | `[CLS] A [SEP] B [SEP]` |
+    | XLM-RoBERTa | Unigram: `▁cat`, `s` | `<s> A </s></s> B </s>` |
 
     Attributes:
-        vocabulary_size: The rows that an embedding needs, added tokens included.
-        pad_token_id, unk_token_id, cls_token_id, sep_token_id, mask_token_id: The ids of those tokens,
-            however they are spelled. Each is None if the tokenizer has no such token.
-        special_token_ids: Those ids and any other special ones, in order.
+        vocabulary_size: The number of ids, including added tokens. Size the model's embedding with it.
+        pad_token_id, unk_token_id, cls_token_id, sep_token_id, mask_token_id: The ids of the special tokens.
+            An id is None if the tokenizer has no such token, as GPT-2's has none for padding, and whatever
+            needs that token then raises an error. To supply one, set its key, such as `pad_token`, in the
+            folder's `tokenizer_config.json`.
+        special_token_ids: Those ids and any other special ones, in ascending order.
 
     Example:
         ```python
@@ -66,12 +85,12 @@ class Tokenizer:
         ```
     """
 
-    # Which of two long texts keeps the odd piece of a full row. In `transformers`, the longer one does.
+    # Which of two truncated texts keeps the extra token of an odd length. In `transformers`, the longer does.
     _favours_first = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
-            "Open a tokenizer with `Tokenizer.from_pretrained(name_or_folder)`, or make one with "
+            "Load a tokenizer with `Tokenizer.from_pretrained(name_or_folder)`, or create one with "
             "`Tokenizer.train(corpus)`, `WordPieceTokenizer.train(corpus)` or "
             "`WordPieceTokenizer(vocabulary)`."
         )
@@ -86,17 +105,22 @@ class Tokenizer:
         cache: PathLike | None = None,
         verbose: bool = True,
     ) -> Self:
-        """Learns byte-level BPE in one streaming pass. The same corpus always gives the same tokens.
+        """Trains a byte-level BPE tokenizer. The same corpus always gives the same vocabulary.
 
-        No character is unknown to it, and `decode` gives back exactly the text that `tokenize` was given.
-        Ids 0 to 3 are `[PAD]`, `[CLS]`, `[SEP]` and `[MASK]`, so it serves BERT as well as the
+        The vocabulary starts from the 256 bytes, so it needs no `[UNK]`, and `decode` gives back exactly the
+        text that `tokenize` was given, with its case, accents and white space. A token never joins letters
+        with digits or punctuation, and the marks of Hindi or Thai stay with their letters.
+
+        Ids 0 to 3 are `[PAD]`, `[CLS]`, `[SEP]` and `[MASK]`, so the tokenizer suits BERT as well as the
         sequence-to-sequence models, whose outputs start with `[CLS]` and end with `[SEP]`.
+
+        Training reads the corpus once, and holds only its distinct words in memory.
 
         Args:
             corpus: A file, a folder, a list of files, or a `Corpus`. For a list of sentences, pass
                 `Corpus.from_texts(sentences)`.
-            vocabulary_size: The number of tokens, with the 4 special ones and the 256 bytes. A small corpus
-                may yield fewer, so size the model by `tokenizer.vocabulary_size`.
+            vocabulary_size: The number of tokens, including the 4 special ones and the 256 bytes. A small
+                corpus may yield fewer, so size the model by `tokenizer.vocabulary_size`.
             lowercase: Whether to lowercase text, which then decodes in lower case.
             cache: A folder that keeps the vocabulary for later runs, as for `PretrainingDataset`.
             verbose: Whether to show progress.
@@ -129,14 +153,20 @@ class Tokenizer:
     ) -> Self:
         """Loads a model's tokenizer from a folder or from the Hugging Face Hub, as `transformers` would.
 
-        It reads `tokenizer.json`, or else `vocab.txt`, or else `vocab.json` with `merges.txt`.
+        It reads `tokenizer.json`, or else `vocab.txt`, or else `vocab.json` with `merges.txt`, together with
+        the settings and added tokens that are saved beside it. Saved settings for truncation and padding are
+        ignored. Downloads use the usual Hugging Face cache, and obey `HF_HUB_OFFLINE`.
+
+        The tokenizer classes of `transformers` override some settings of `tokenizer.json`. For the models
+        listed under `Tokenizer`, this method does the same. If the files name another class, or do not fit
+        the class that they name, it follows `tokenizer.json` and warns that the ids may differ.
 
         Args:
             name_or_folder: A folder, or a name such as "FacebookAI/roberta-base".
             revision: A branch, tag or commit on the Hub.
-            lowercase, strip_accents: For WordPiece: overrule the saved settings, which a bare `vocab.txt`
-                lacks.
-            subfolder: Where the files lie within the folder or the model.
+            lowercase, strip_accents: For WordPiece, these override the saved settings. A `vocab.txt` without
+                settings is treated as uncased, as in `transformers`, so pass `lowercase=False` if it is not.
+            subfolder: Where the files are within the folder or the model's repository.
             token, cache_dir, local_files_only: As in `huggingface_hub.hf_hub_download`.
         """
         source = Source(name_or_folder, revision, subfolder, token, cache_dir, local_files_only)
@@ -145,14 +175,17 @@ class Tokenizer:
         return tokenizer
 
     def save_pretrained(self, folder: PathLike) -> None:
-        """Writes files that `from_pretrained` and `transformers.AutoTokenizer` both open."""
+        """Saves the tokenizer and its added tokens for `from_pretrained` or `transformers.AutoTokenizer`."""
         _tokenizer_files.save(self._pipeline, self._special_tokens, folder)
 
     def add_tokens(self, tokens: str | Iterable[str]) -> int:
         """Adds tokens at the end of the vocabulary, in place, and returns how many ids are new.
 
-        As in `transformers`, an added token is one piece wherever its characters stand, even inside a longer
-        word. An uncased tokenizer finds it in any case. The model then needs an embedding for each new id.
+        As in `transformers`, an added token matches wherever its characters occur, even inside a longer word.
+        Such a word is still one word for tagging and whole-word masking. An uncased tokenizer matches the
+        token in any letter case. Byte-level BPE uses a separate token for the space before it.
+
+        The model then needs an embedding for each new id, which its `with_vocabulary` method adds.
 
         Example:
             >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] a".split())
@@ -166,13 +199,13 @@ class Tokenizer:
             listed.sort()
         for token in listed:
             if not (normalizer.normalize_str(token) if normalizer else token):
-                raise ValueError(f"`tokens` has {token!r}, which this tokenizer reads as nothing. Drop it.")
+                raise ValueError(f"`tokens` has {token!r}, which this tokenizer reads as nothing. Remove it.")
         added = {token.content for token in self._pipeline.get_added_tokens_decoder().values()}
         wanted = [token for token in dict.fromkeys(listed) if token not in added]
         if known := [token for token in wanted if self._pipeline.token_to_id(token) is not None]:
             warnings.warn(
-                f"The vocabulary already has {_checks.brief(known)}. They keep their ids, but are now cut "
-                "out of any longer word too, as in `transformers`. Add only what is not in `vocabulary`.",
+                f"The vocabulary already has {_checks.brief(known)}. They keep their ids, but now also match "
+                "inside longer words, as in `transformers`. Add only tokens that are not in `vocabulary`.",
                 stacklevel=2,
             )
         size = self.vocabulary_size
@@ -188,16 +221,22 @@ class Tokenizer:
         sequence_length: int | None = None,
         truncate: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Turns texts into a batch for a model. A special token typed in a text, such as `[MASK]`, is one.
+        """Turns texts into a padded batch for a model.
+
+        A special token that is written in a text, such as `[MASK]`, is read as that token. Only this call
+        does so. In `tokenize`, in `tokenize_words`, in a corpus and in translation, it stays ordinary text.
 
         Args:
-            texts: The texts. A lone string makes a batch of one.
-            pairs: A second text for each, giving `[CLS] text [SEP] pair [SEP]` or the model's like.
-            sequence_length: The length to pad to on the right. By default, that of the longest row.
-            truncate: Whether a row longer than `sequence_length` is cut. Otherwise it is an error.
+            texts: The texts. A single string makes a batch of one.
+            pairs: A second text for each, which gives `[CLS] text [SEP] pair [SEP]` or its equivalent.
+            sequence_length: The length to pad to, on the right. By default, that of the longest sequence.
+            truncate: Whether a sequence longer than `sequence_length` loses its end. A pair loses the end of
+                its longer text. With False, such a sequence raises an error.
 
         Returns:
-            `token_ids` and `segment_ids` (int32) and `padding_mask` (bool), each `(texts, length)`.
+            A dictionary of `token_ids` (int32), `segment_ids` (int32) and `padding_mask` (bool, False at
+                padding), each `(texts, length)`. The segment ids are the `token_type_ids` of `transformers`,
+                and are 0 where it gives none.
         """
         if sequence_length is not None:
             shortest = self._num_special(1 if pairs is None else 2)
@@ -208,10 +247,11 @@ class Tokenizer:
         return self._assemble(rows, 1 if second is None else 2, sequence_length, truncate)
 
     def tokenize(self, texts: Iterable[str]) -> list[Pieces]:
-        """Cuts each text into pieces, with their offsets and words. A typed `[MASK]` stays text.
+        """Splits each text into subword tokens, and returns a `Pieces` with their ids, offsets and words.
 
-        Words end at white space; each punctuation mark and Han character is a word too, as far as the
-        pieces part there.
+        A word ends at white space, and each punctuation mark and Chinese character is a word of its own. With
+        BPE and Unigram, so is each token of a script without spaces, but a word never ends inside a token
+        such as `).`. A `[MASK]` written in a text stays ordinary text.
         """
         checked = _checks.strings("texts", texts)
         self._warn_of(checked)
@@ -227,8 +267,9 @@ class Tokenizer:
     def tokenize_words(self, sentences: Iterable[Iterable[str]]) -> list[Pieces]:
         """Like `tokenize`, for texts that are lists of words. Offsets count from the start of each word.
 
-        Each word is read as if a space came before it. Every word gets at least one piece: an empty or
-        invisible one becomes `[UNK]`.
+        Each word is read as if a space came before it, as with `add_prefix_space=True` in `transformers`.
+        Every word gets at least one token, so `first_pieces` has one entry per word. An empty or invisible
+        word becomes `[UNK]`, or the token for a space if the tokenizer has no `[UNK]`.
         """
         checked = [_checks.strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]
         sizes = np.array([len(word) for words in checked for word in words], int)
@@ -254,10 +295,10 @@ class Tokenizer:
         sequence_length: int | None = None,
         truncate: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Like a direct call, for texts that are already piece ids, such as windows of `Pieces.token_ids`.
+        """Adds special tokens and padding to token ids, such as windows of `Pieces.token_ids`.
 
-        In BERT's row, piece `i` of a first text lands at position `1 + i`; of a second, at
-        `2 + len(first) + i`.
+        The other arguments and the result are those of calling the tokenizer. With BERT's special tokens,
+        token `i` of a first text is at position `1 + i`, and of a second text at `2 + len(first) + i`.
         """
         first = [self._check_ids(row) for row in token_ids]
         second = None if pairs is None else [self._check_ids(row) for row in pairs]
@@ -266,7 +307,7 @@ class Tokenizer:
         return self._assemble(list(zip(*sides, strict=True)), len(sides), sequence_length, truncate)
 
     def decode(self, token_ids: Any, *, skip_special_tokens: bool = False) -> str:
-        """Joins one row of ids, `(length,)`, into text. Padding is always left out."""
+        """Turns one sequence of ids, `(length,)`, into text. Padding is always left out."""
         kept = [index for index in self._check_ids(token_ids).tolist() if index != self.pad_token_id]
         if not isinstance(decoder := self._pipeline.decoder, decoders.ByteLevel):
             return self._pipeline.decode(kept, skip_special_tokens=skip_special_tokens)
@@ -283,7 +324,7 @@ class Tokenizer:
         """Returns the id of a token spelled as in `vocabulary`, or raises a `KeyError`."""
         index = self._pipeline.token_to_id(token)
         if index is None:
-            raise KeyError(f"{token!r} is not a token of this vocabulary. Use `tokenize` to get its pieces.")
+            raise KeyError(f"{token!r} is not a token of this vocabulary. Use `tokenize` to split it.")
         return index
 
     def id_to_token(self, index: int) -> str:
@@ -306,7 +347,7 @@ class Tokenizer:
         self._adopt(tokenizers.Tokenizer.from_str(state[0]), state[1])
 
     def _adopt(self, pipeline: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
-        """Takes a pipeline, whose post-processor gives the row, and the spelling of each role that it has."""
+        """Takes a pipeline, whose post-processor adds the special tokens, and the spelling of each."""
         ids = {role: pipeline.token_to_id(token) for role, token in special_tokens.items()}
         self.pad_token_id: int | None = ids.get("pad_token")
         self.unk_token_id: int | None = ids.get("unk_token")
@@ -314,7 +355,7 @@ class Tokenizer:
         self.sep_token_id: int | None = ids.get("sep_token")
         self.mask_token_id: int | None = ids.get("mask_token")
 
-        # Some published files ask for truncation, which would cut text in silence.
+        # Some published files ask for truncation, which would cut text without a warning.
         pipeline.no_truncation()
         pipeline.no_padding()
         declared = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
@@ -338,15 +379,15 @@ class Tokenizer:
         """The id of a special token, such as "mask_token", that a job cannot do without."""
         if role not in self._special_ids:
             raise ValueError(
-                f"{job} needs a `{role}`, and this tokenizer has none. Name one of its tokens so in its "
-                "tokenizer_config.json, or use another tokenizer."
+                f"{job} needs a `{role}`, and this tokenizer has none. Set `{role}` to one of its tokens in "
+                "its tokenizer_config.json, or use another tokenizer."
             )
         return self._special_ids[role]
 
     def _encode(
         self, texts: list[str], pairs: list[str] | None, limit: int | None
     ) -> list[Sequence[Segment]]:
-        """The pieces for each row, read far enough to be cut to `limit`."""
+        """The tokens for each sequence, read far enough to be cut to `limit`."""
         if pairs is None:
             return [(ids,) for ids in self._ids(texts, limit)]
         rows: list[Sequence[Segment]] = list(
@@ -359,7 +400,7 @@ class Tokenizer:
         return rows
 
     def _ids(self, texts: list[str], limit: int | None) -> list[list[int]]:
-        """Each text's ids. Of one with far more than `limit` pieces, only so much is read as shows that."""
+        """Each text's ids. A text with far more than `limit` tokens is not read to its end."""
 
         def encode(parts: list[str]) -> list[list[int]]:
             self._warn_of(parts)
@@ -368,7 +409,7 @@ class Tokenizer:
             return [text.ids for text in encodings]
 
         def start_of(text: str, size: int) -> str:
-            # In Unigram and BPE, the end of a word may change its first pieces, however long it is.
+            # In Unigram and BPE, the end of a word may change its first tokens, however long it is.
             stop = size if self._is_wordpiece else text.find(" ", size)
             return text if stop < 0 else text[:stop]
 
@@ -384,11 +425,11 @@ class Tokenizer:
         return [ids[:enough] for ids in found]
 
     def _enough(self, limit: int) -> int:
-        """So many pieces that the first `limit` do not depend on a word or token that a cut has split."""
+        """So many tokens that the first `limit` do not depend on a word or token that a cut has split."""
         return limit + 2 * getattr(self._pipeline.model, "max_input_chars_per_word", _wordpiece.LONGEST_WORD)
 
     def _count(self, row: Sequence[Segment], limit: int) -> str:
-        """The length of a row that came from `_ids`, for a message."""
+        """The length of a sequence that came from `_ids`, for a message."""
         is_cut = any(len(segment) == self._enough(limit) for segment in row)
         return f"{'at least ' * is_cut}{self._length(row)} tokens"
 
@@ -397,7 +438,7 @@ class Tokenizer:
             _wordpiece.warn_of_long_runs(self._pipeline, texts)
 
     def _identity(self) -> dict[str, Any]:
-        """All that decides a text's rows and words, for the key of a cache."""
+        """Everything that a text's sequences and words depend on, for the key of a cache."""
         if not self._is_wordpiece:
             return {"pipeline": self._pipeline.to_str()}
         # The keys of BERT's existing caches have neither of these entries.
@@ -409,33 +450,33 @@ class Tokenizer:
         return identity
 
     def _num_special(self, segments: int) -> int:
-        """The special tokens in a row of one text, or of two."""
+        """The special tokens in a sequence of one text, or of two."""
         return len(self._template.slots(segments)) - segments
 
     def _num_segments(self, segments: int) -> int:
-        """The segment embeddings that a row of one text, or of two, calls for."""
+        """The segment embeddings that a sequence of one text, or of two, needs."""
         return max(slot.segment_id for slot in self._template.slots(segments)) + 1
 
     def _length(self, row: Sequence[Segment]) -> int:
         return self._num_special(len(row)) + sum(map(len, row))
 
     def _start(self, *earlier: Segment) -> int:
-        """Where a text's first piece lands: in a row by itself, or after an `earlier` text."""
+        """The position of a text's first token: in a sequence by itself, or after an `earlier` text."""
         slots = self._template.slots(len(earlier) + 1)
         last = max(place for place, slot in enumerate(slots) if slot.token_id is None)
         return last + sum(len(text) - 1 for text in earlier)
 
     def _cls_position(self) -> int:
-        """The position of the token that stands for the whole row."""
+        """The position of the token that stands for the whole sequence."""
         if self._start() == 0:
             raise ValueError(
-                "This needs rows that start with a token such as [CLS] or <s>, and this tokenizer adds none. "
-                "Use the tokenizer of an encoder."
+                "This task needs sequences that start with a token such as [CLS] or <s>, and this tokenizer "
+                "adds none. Use the tokenizer of an encoder."
             )
         return 0
 
     def _shorten(self, row: Sequence[Segment], length: int) -> list[Segment]:
-        """Drops pieces from the back of the longer text, until the row fits `length`."""
+        """Drops tokens from the end of the longer text, until the sequence fits `length`."""
         room = length - self._num_special(len(row))
         if len(row) == 1:
             return [row[0][:room]]
@@ -449,11 +490,11 @@ class Tokenizer:
         padding = (self.pad_token_id or 0) if fill is None else fill
         batch = _template.lay_out(self._template, rows, length, padding, fill)
         if self.pad_token_id is None and not batch["padding_mask"].all():
-            self._required("pad_token", "Padding rows to one length")
+            self._required("pad_token", "Padding sequences to one length")
         return batch
 
     def _row(self, *segments: Segment) -> Batch:
-        """The arrays of one row, without padding."""
+        """The arrays of one sequence, without padding."""
         return {key: rows[0] for key, rows in self._lay_out([segments], self._length(segments)).items()}
 
     def _assemble(
@@ -462,7 +503,7 @@ class Tokenizer:
         shortest = self._num_special(segments)
         if length is None:
             if truncate:
-                raise ValueError("`truncate=True` needs a `sequence_length` to cut to. Pass one.")
+                raise ValueError("`truncate=True` needs a `sequence_length` to truncate to. Pass one.")
             length = max(map(self._length, rows), default=shortest)
         else:
             length = _checks.count("sequence_length", length, minimum=shortest)
@@ -473,7 +514,7 @@ class Tokenizer:
                 if not truncate:
                     raise ValueError(
                         f"Text {index} takes {self._count(row, length)}, but `sequence_length` is "
-                        f"{length}. Raise it, or pass `truncate=True` to drop the end of long texts."
+                        f"{length}. Increase it, or pass `truncate=True` to drop the end of long texts."
                     )
                 rows[index] = self._shorten(row, length)
         return self._lay_out(rows, length)
@@ -482,7 +523,7 @@ class Tokenizer:
         array = keras.ops.convert_to_numpy(ids) if keras.ops.is_tensor(ids) else np.asarray(ids)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise ValueError(
-                f"Expected one row of integer ids. Received shape {array.shape} and dtype {array.dtype}."
+                f"Expected one sequence of integer ids. Received shape {array.shape} and dtype {array.dtype}."
             )
         outside = array[(array < 0) | (array >= self.vocabulary_size)]
         if outside.size:

@@ -20,18 +20,28 @@ _UNSPACED_PIECE = re.compile(f"(?:##)?([{_scripts.UNSPACED}])")
 
 
 class WordPieceTokenizer(Tokenizer):
-    """BERT's own `Tokenizer`. Get one from `train`, from `from_pretrained`, or from a list of tokens.
+    """BERT's WordPiece tokenizer. Create one with `train`, with `from_pretrained`, or from a list of tokens.
+
+    It keeps two rules of the original BERT code, where `Tokenizer.from_pretrained` follows `transformers`.
+    In `[CLS] A [SEP] B [SEP]`, the second text is always segment 1. And when both texts of a pair are
+    truncated to fill an odd number of positions, the first text keeps the extra token, not the longer one.
+
+    A word becomes `[UNK]` if the vocabulary cannot spell it, or if it has more than 100 characters. There is
+    a warning if that happens to text in a script without spaces, such as Thai, because of its length.
+
+    A tokenizer made from a list of tokens normalizes text by BERT's original rules. It warns if those rules
+    would strip marks that the tokens have, or if the tokens were trained under other rules.
 
     Args:
         vocabulary: The tokens in order of id, with `[PAD]`, `[UNK]`, `[CLS]`, `[SEP]` and `[MASK]` among
-            them. A piece that continues a word starts with `##`.
+            them. A token that continues a word starts with `##`.
         lowercase: Whether to lowercase text and strip its accents, as "uncased" models do.
         strip_accents: Whether to strip accents and all other marks. By default, as `lowercase`.
 
     Attributes:
-        vocabulary_size: The rows that an embedding needs, added tokens included.
+        vocabulary_size: The number of ids, including added tokens. Size the model's embedding with it.
         pad_token_id, unk_token_id, cls_token_id, sep_token_id, mask_token_id: The ids of those tokens.
-        special_token_ids: Those five ids and any other special ones, in order.
+        special_token_ids: Those five ids and any other special ones, in ascending order.
 
     Example:
         >>> vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "##s"]
@@ -55,8 +65,8 @@ class WordPieceTokenizer(Tokenizer):
             and (lost := _wordpiece.losing_marks(sorted(set("".join(tokens)))))
         ):
             warnings.warn(
-                f"`vocabulary` has {_checks.brief(lost)}, which no text yields once its marks are stripped. "
-                "Pass `strip_accents=False`, or True to strip them all the same. To copy a trained "
+                f"`vocabulary` has {_checks.brief(lost)}, which can never match, because marks are stripped "
+                "from the text. Pass `strip_accents=False`, or True to strip them anyway. To copy a trained "
                 "tokenizer, use `save_pretrained`.",
                 stacklevel=2,
             )
@@ -65,7 +75,7 @@ class WordPieceTokenizer(Tokenizer):
         ]
         if len(unspaced) > 2 and not any(t.startswith(_wordpiece.CONTINUATION) for t in unspaced):
             warnings.warn(
-                f"`vocabulary` has {_checks.brief(unspaced)}, but no piece that continues them, so under "
+                f"`vocabulary` has {_checks.brief(unspaced)}, but no token that continues them, so under "
                 "BERT's rules their words are unknown. To copy a trained tokenizer, use `save_pretrained`.",
                 stacklevel=2,
             )
@@ -82,16 +92,33 @@ class WordPieceTokenizer(Tokenizer):
         cache: PathLike | None = None,
         verbose: bool = True,
     ) -> Self:
-        """Learns a vocabulary in two or three streaming passes. The same corpus always gives the same one.
+        """Trains a WordPiece tokenizer. The same corpus always gives the same vocabulary.
 
-        Marks that spell a word, such as Hindi's vowel signs, are kept. In scripts without spaces, such as
-        Thai and kana, each letter with its marks is a word.
+        The vocabulary always covers 99.9% of the corpus's characters, and a size too small for that raises an
+        error. Rarer characters are added while single characters take up less than half of the vocabulary,
+        or when there are no more merges to learn.
+
+        Text is normalized by one of two sets of rules. The rules for any script are used if more than one
+        character in 10,000 needs them, so English with an occasional foreign name keeps BERT's original
+        rules. Either way, `transformers` gives the same ids after `save_pretrained`.
+
+        | | BERT's original rules | The rules for any script |
+        |---|---|---|
+        | Accents on Latin letters | stripped | stripped |
+        | Vowel signs, tone and voicing marks, hamza, й, Greek accents | stripped | kept |
+        | Hangul | decomposed | composed |
+        | Chinese characters | each is a word | each is a word |
+        | Thai, Lao, Khmer, Myanmar and kana | a whole run is one word | each letter with its marks is one |
+        | Class in `transformers` | `BertTokenizer` | `PreTrainedTokenizerFast` |
+
+        Training reads the corpus twice, or three times under the rules for any script, and holds only its
+        distinct words in memory.
 
         Args:
             corpus: A file, a folder, a list of files, or a `Corpus`.
             vocabulary_size: The number of tokens, special ones included. A small corpus may yield fewer,
                 so size the model by `tokenizer.vocabulary_size`.
-            lowercase: Whether to lowercase text.
+            lowercase: Whether to lowercase text. With False, no marks are stripped by default either.
             strip_accents: Whether to strip the accents of Latin letters. By default, as `lowercase`.
             cache: A folder that keeps the vocabulary for later runs, as for `PretrainingDataset`.
             verbose: Whether to show progress.
@@ -118,11 +145,14 @@ class WordPieceTokenizer(Tokenizer):
     ) -> Self:
         """Loads `tokenizer.json`, or else `vocab.txt`, from a folder or from the Hugging Face Hub.
 
+        A tokenizer that is not WordPiece raises an error. Load it with `Tokenizer.from_pretrained`.
+
         Args:
             name_or_folder: A folder, or a name such as "google-bert/bert-base-uncased".
             revision: A branch, tag or commit on the Hub.
-            lowercase, strip_accents: Overrule the saved settings, which a bare `vocab.txt` lacks.
-            subfolder: Where the files lie within the folder or the model.
+            lowercase, strip_accents: These override the saved settings. A `vocab.txt` without settings is
+                treated as uncased, so pass `lowercase=False` if it is not.
+            subfolder: Where the files are within the folder or the model's repository.
             token, cache_dir, local_files_only: As in `huggingface_hub.hf_hub_download`.
         """
         source = Source(name_or_folder, revision, subfolder, token, cache_dir, local_files_only)
