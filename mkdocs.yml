@@ -66,6 +66,7 @@ nav:
       - translating.md
   - BERT:
       - text.md
+      - tokenizers.md
       - languages.md
       - pretraining.md
       - checkpoints.md
@@ -79,6 +80,7 @@ nav:
       - streaming.md
       - performance.md
       - compatibility.md
+      - cache-format.md
   - API:
       - api/layers.md
       - api/models.md

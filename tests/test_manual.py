@@ -36,13 +36,15 @@ def learned_the_quick_start(names):
 OUTCOMES = {
     "../README.md": lambda names: trained(names["model"]) and len(names["tagger"].layers) == 3,
     "attention.md": lambda names: names["output"].shape == (2, 3, 16),
+    "batches.md": lambda names: names["predictions"] == names["tags"],
     "checkpoints.md": lambda names: trained(names["model"]) and len(names["guesses"]) == 3,
     "classifying.md": lambda names: names["label"].name in GIVEN["labels"] and len(names["relevance"]) == 2,
     "custom-cell.md": lambda names: names["layer"].count_params() == 2 * 640,
     "embeddings.md": lambda names: trained(names["model"]) and names["recall"] == 1 and names["mrr"] > 0.3,
     "entities.md": lambda names: trained(names["with_crf"]) and len(names["tags"]) == 2,
     "gradients.md": lambda names: names["loss"] < 0.05,
-    "labelling.md": lambda names: names["best"].label_ids == [1, 1],
+    "labelling.md": lambda names: names["history"].history["val_entity_f1"][-1] == 1,
+    "languages.md": lambda names: len(names["pieces"]) == 4 and names["data"][0][2]["mlm"].any(),
     "migrating.md": lambda names: type(names["model"].layers[1]).__name__ == "BRNN",
     "optimizers.md": lambda names: np.diff(names["history"].history["val_loss"]).sum() < 0,
     "plots.md": lambda names: (names["folder"] / "plots.png").stat().st_size > 10_000,
@@ -53,7 +55,10 @@ OUTCOMES = {
     "recurrent.md": lambda names: names["trace"]["forward"]["cell"].shape == (1, 5, 64),
     "scaling.md": lambda names: trained(names["model"]),
     "seq2seq.md": lambda names: names["ids"].shape == (2, 5),
-    "text.md": lambda names: len(names["label_positions"]) == 3,
+    "text.md": lambda names: (
+        names["y"]["mlm"].shape == (32, 20) and any(names["folder"].glob("cache/part-*"))
+    ),
+    "tokenizers.md": lambda names: len(names["label_positions"]) == 3,
     "transcribing.md": lambda names: names["result"].text == "cat at" and len(names["spans"]) == 6,
     "training-recurrent.md": lambda names: trained(names["model"]),
     "translating.md": lambda names: (
@@ -67,7 +72,7 @@ def test_no_page_with_code_is_left_out():
     assert with_code - set(OUTCOMES) == {"export.md", "streaming.md"}  # their blocks need certain backends
 
 
-@pytest.mark.filterwarnings("ignore:.*(start fresh|go unused)")
+@pytest.mark.filterwarnings("ignore:.*(randomly initialized|go unused)")
 @pytest.mark.parametrize("page", [pytest.param(page, marks=SLOW_WHERE_COMPILED) for page in OUTCOMES])
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
