@@ -56,6 +56,7 @@ nav:
       - custom-cell.md
       - labelling.md
       - transcribing.md
+      - reading-images.md
       - batches.md
       - gradients.md
       - optimizers.md

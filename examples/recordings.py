@@ -1,4 +1,4 @@
-"""Reads WAV files and what is said in them, for `dictate_digits.py`."""
+"""Reads WAV files and their transcripts, for `dictate_digits.py`."""
 
 import csv
 import io
@@ -32,14 +32,14 @@ def open_wav(path: Path) -> tuple[int, np.ndarray]:
         except ValueError:  # samples of 24 bits cannot be mapped
             rate, samples = wavfile.read(path)
     except Exception as error:  # SciPy has no one error for a damaged header
-        raise ValueError(f"'{path}' is no readable WAV file: {error}") from None
+        raise ValueError(f"'{path}' is not a readable WAV file: {error}") from None
     if not len(samples):
         raise ValueError(f"'{path}' holds no sound. Remove it.")
     return rate, samples.reshape(len(samples), -1)
 
 
 def read_folder(folder: Path) -> list[Recording]:
-    """One word a file, as in the Free Spoken Digit Dataset. Takes 0 to 4 are for testing."""
+    """One word in each file, as in the Free Spoken Digit Dataset. Takes 0 to 4 are for testing."""
     recordings = []
     for path in sorted(folder.glob("*.[wW][aA][vV]")):
         if not (name := re.fullmatch(r"([^_]+)_(.+)_(\d+)", path.stem)):
@@ -122,6 +122,6 @@ def _find(name: str, folder: Path) -> Path | None:
 
 
 def _words(transcript: str) -> tuple[str, ...]:
-    """Capitals and punctuation cannot be heard."""
+    """The words without capitals and punctuation, because those cannot be heard."""
     words = (word.strip('.,;:!?"“”„«»…') for word in unicodedata.normalize("NFC", transcript).lower().split())
     return tuple(word.replace("’", "'") for word in words if word)

@@ -52,6 +52,7 @@ OUTCOMES = {
     "questions.md": lambda names: trained(names["model"]) and names["answer"].text,
     "quickstart.md": learned_the_quick_start,
     "quickstart.zh.md": learned_the_quick_start,
+    "reading-images.md": lambda names: trained(names["model"]) and isinstance(names["line"], str),
     "recurrent.md": lambda names: names["trace"]["forward"]["cell"].shape == (1, 5, 64),
     "scaling.md": lambda names: trained(names["model"]),
     "seq2seq.md": lambda names: names["ids"].shape == (2, 5),
@@ -83,6 +84,8 @@ def test_a_page(page, tmp_path, monkeypatch):
     files.write_checkpoint("tiny", labels=["O", "B-x", "I-x"], positions=128)
 
     blocks = [re.sub(r'name = "\S+/\S+"', 'name = "tiny"', block) for block in code_blocks(page)]
+    if page == "reading-images.md":  # tests/examples/test_labelling.py runs it at full size
+        blocks = [b.replace("range(400)", "range(4)").replace("epochs = 20", "epochs = 1") for b in blocks]
     # KerasHub imports on another Keras, where test_keras_hub.py makes those calls.
     names = run_blocks(*(block for block in blocks if "keras_hub" not in block), folder=tmp_path, **GIVEN)
     plt.close("all")

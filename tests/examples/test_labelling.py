@@ -8,6 +8,7 @@ import pytest
 from scipy.io import wavfile
 
 import keras_seqlab as ksl
+from tests.docs import code_blocks, run_blocks
 from tests.examples.files import CHAINS, TAGGED, record
 from tests.helpers import ROOT, assert_close
 
@@ -37,6 +38,14 @@ def test_tag_entities(run, tmp_path, spelling):
     printed = run("tag_entities", "train.txt", "test.txt", "test.txt", "--epochs", 4, "--output", "out.txt")
     assert printed.splitlines()[-1].split() == ["all", "100.00%", "100.00%", "100.00%", "2"]
     assert ksl.data.read_conll("out.txt").tags == [["B-person", "I-person", "O"], ["O", "B-place", "O"]]
+
+
+@pytest.mark.slow
+def test_the_manual_learns_to_read_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_blocks(*code_blocks("reading-images.md"))
+    assert names["error_rate"] < 0.02
+    assert names["line"] == names["texts"][-1]
 
 
 @pytest.mark.slow
@@ -147,7 +156,7 @@ def test_an_unknown_tag_is_named_before_training(run, name):
     [
         ("seven.wav", "not named like"),
         ("7_jo_1.wav", "0 recordings to train on"),
-        ("7_jo_2.wav", "no readable WAV"),
+        ("7_jo_2.wav", "not a readable WAV"),
     ],
 )
 def test_bad_recordings_are_named(run, capsys, tmp_path, name, message):
