@@ -3,6 +3,9 @@
 python examples/answer_questions.py --train train.json --test dev.json
 python examples/answer_questions.py --model distilbert/distilbert-base-cased-distilled-squad --test dev.json
 python examples/answer_questions.py --model output/answers --passage report.txt --ask "Who signed it?"
+
+--test prints the percentage of answers that are right to the character, and then SQuAD's exact match and F1,
+which ignore case, punctuation and articles.
 """
 
 import argparse
@@ -22,17 +25,19 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--train", type=Path, help="questions to fine-tune on")
 parser.add_argument("--test", type=Path, help="questions to score on")
 parser.add_argument("--passage", type=Path, help="a text file of any length, for --ask")
-parser.add_argument("--ask", nargs="+", metavar="QUESTION")
+parser.add_argument("--ask", nargs="+", metavar="QUESTION", help="questions about --passage")
 parser.add_argument("--encoding", default="utf-8-sig")
 parser.add_argument(
     "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a Hub name or a folder"
 )
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--batch-size", type=int, default=16)
-parser.add_argument("--learning-rate", type=float, default=2e-4, help="the peak; BERT-base wants about 3e-5")
+parser.add_argument(
+    "--learning-rate", type=float, default=2e-4, help="the peak; use about 3e-5 for BERT-base"
+)
 parser.add_argument("--max-length", type=int, help="the most tokens in a window")
 parser.add_argument("--allow-no-answer", action="store_true", help="for data like SQuAD 2.0")
-parser.add_argument("--output", type=Path, default=Path("output/answers"))
+parser.add_argument("--output", type=Path, default=Path("output/answers"), help="the folder to save to")
 args = parser.parse_args()
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
 if bool(args.passage) != bool(args.ask) or not (args.train or args.test or args.ask):
@@ -87,13 +92,17 @@ def match_and_f1(answer: str, accepted: list[str]) -> np.ndarray:
     return np.max(scores, axis=0)
 
 
+# Data
 train, test = (path and read_squad(path) for path in (args.train, args.test))
 document = args.passage and read_text(args.passage)
+
+# Model
 keras.utils.set_random_seed(0)
 tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
 model = ksl.models.BertSpanExtractor.from_pretrained(args.model)
 options = {"max_length": args.max_length, "batch_size": args.batch_size}
 
+# Training
 if train:
     questions, passages, answers = train
     spans = [accepted[0] if accepted else None for accepted in answers]
@@ -106,6 +115,7 @@ if train:
 elif "qa_outputs.weight" in model.loading_report.fresh:
     sys.exit(f"{args.model} was not trained to answer questions. Pass --train, or another --model.")
 
+# Results
 options["allow_no_answer"] = args.allow_no_answer
 if test:
     questions, passages, answers = test

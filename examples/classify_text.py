@@ -1,7 +1,10 @@
-"""Fine-tunes a published BERT to label texts, scores it, and exports it for `transformers`.
+"""Fine-tunes a pretrained model to label the texts of a CSV file, saves it, and scores it on a second file.
 
 python examples/classify_text.py train.csv test.csv              # BANKING77's columns: text and category
 python examples/classify_text.py train.csv test.csv --text-column review --label-column stars
+python examples/classify_text.py train.csv test.csv --model FacebookAI/roberta-base --learning-rate 3e-5
+
+Both `from_pretrained` and `transformers` can load the saved model, which goes to output/classifier.
 """
 
 import argparse
@@ -30,10 +33,14 @@ parser.add_argument(
 )
 parser.add_argument("--epochs", type=int, default=4)
 parser.add_argument("--batch-size", type=int, default=32)
-parser.add_argument("--learning-rate", type=float, default=2e-4, help="the peak; BERT-base wants about 3e-5")
-parser.add_argument("--layer-decay", type=float, default=1.0, help="such as 0.9: lower blocks learn slower")
+parser.add_argument(
+    "--learning-rate", type=float, default=2e-4, help="the peak; use about 3e-5 for BERT-base"
+)
+parser.add_argument(
+    "--layer-decay", type=float, default=1.0, help="such as 0.9: lower blocks learn more slowly"
+)
 parser.add_argument("--truncate", action="store_true", help="cut texts that are too long for the model")
-parser.add_argument("--output", type=Path, default=Path("output/classifier"))
+parser.add_argument("--output", type=Path, default=Path("output/classifier"), help="the folder to save to")
 args = parser.parse_args()
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
 csv.field_size_limit(MAX_FILE)  # a cell may hold a whole document
@@ -85,20 +92,26 @@ def read_table(path: Path) -> tuple[list[str], list[str]]:
     return texts, labels
 
 
+# Data
 (train_texts, train_labels), (test_texts, test_labels) = read_table(args.train), read_table(args.test)
 names = sorted(set(train_labels))
 if len(names) < 2 or not test_labels:
-    sys.exit(f"{args.train} needs two labels or more, and {args.test} a row or more.")
+    sys.exit(f"{args.train} needs two labels or more, and {args.test} needs at least one row.")
 if unknown := set(test_labels) - set(names):
     sys.exit(f"{args.test} has labels that {args.train} lacks: {sorted(unknown)}. Correct or remove them.")
 
+# Model
 keras.utils.set_random_seed(0)
 tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
 model = ksl.models.BertClassifier.from_pretrained(args.model, labels=names, task="single_label")
+
+# Training
 options = {"truncate": args.truncate, "batch_size": args.batch_size}
-lengths = 6 if model.jit_compile else 20  # more of them leave less padding, but XLA compiles each
+lengths = 6 if model.jit_compile else 20  # more padded lengths mean less padding, but XLA compiles each
 data = model.make_dataset(train_texts, train_labels, tokenizer, lengths=lengths, **options)
-model.make_dataset(test_texts, test_labels, tokenizer, **options)  # refuses a long text before the training
+model.make_dataset(
+    test_texts, test_labels, tokenizer, **options
+)  # reports a long text before training starts
 optimizer = ksl.optimizers.bert_optimizer(
     args.learning_rate,
     total_steps=args.epochs * len(data),
@@ -110,9 +123,10 @@ model.fit(data, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
 model.save_pretrained(args.output, tokenizer=tokenizer)
 print(f"Saved to {args.output}")
 
+# Results
 predictions = model.classify(test_texts, tokenizer, **options)
 for index in range(0, len(test_texts), -(-len(test_texts) // 5)):
     label = predictions[index]
-    print(f"{test_texts[index]!r}\n    {label.name} ({label.probability:.0%}), truly {test_labels[index]}")
+    print(f"{test_texts[index]!r}\n    {label.name} ({label.probability:.0%}), expected {test_labels[index]}")
 accuracy = np.mean([label.name == truth for label, truth in zip(predictions, test_labels, strict=True)])
 print(f"Test accuracy: {accuracy:.2%} of {len(test_texts):,} texts")

@@ -2,6 +2,9 @@
 
 python examples/search_documents.py notes/ --query "When is the rent due?"
 python examples/search_documents.py faq.csv --field answer     # asks for one query after another
+
+It reads whatever `ksl.data.Corpus` reads, and skips other files with a message. Long documents are split
+into overlapping passages. For each query, the cross-encoder reranks the 30 nearest passages by default.
 """
 
 import argparse
@@ -24,14 +27,15 @@ parser.add_argument(
 )
 parser.add_argument("--query-prompt", help="a prompt's name or text, such as 'query: ' for E5")
 parser.add_argument("--passage-prompt", help="the same for passages, such as 'passage: '")
-parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
+parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2", help="a cross-encoder")
 parser.add_argument("--candidates", type=int, default=30, help="how many passages the reranker reads")
-parser.add_argument("--top-k", type=int, default=3)
+parser.add_argument("--top-k", type=int, default=3, help="how many results to print for a query")
 args = parser.parse_args()
 if min(args.candidates, args.top_k) < 1:
     parser.error("--candidates and --top-k must be at least 1")
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
 
+# Documents
 paths = []
 for given in args.files:
     if not given.exists():
@@ -39,7 +43,7 @@ for given in args.files:
     found = sorted(given.rglob("*")) if given.is_dir() else [given]
     paths += [p for p in found if p.is_file() and not any(s[0] == "." for s in p.relative_to(given).parts)]
 
-documents = {}  # by where each is
+documents = {}  # by file name and number
 for path in paths:
     try:
         corpus = list(
@@ -55,6 +59,7 @@ for path in paths:
 if not documents:
     sys.exit("There is no document to search.")
 
+# Models
 tokenizer = ksl.data.Tokenizer.from_pretrained(args.model)
 embedder = ksl.models.BertEmbedder.from_pretrained(args.model)
 reranker_tokenizer = ksl.data.Tokenizer.from_pretrained(args.reranker)
@@ -75,6 +80,7 @@ def embed(texts: list[str], prompt: str | None) -> np.ndarray:
     return vectors if embedder.similarity == "dot" else vectors / np.linalg.norm(vectors, axis=1)[:, None]
 
 
+# Search
 index = embed(passages, args.passage_prompt)
 print(f"{len(documents):,} documents in {len(passages):,} passages.", flush=True)
 if not args.query:

@@ -1,4 +1,7 @@
-"""Reads sentences and their translations from two aligned files, or from two columns of one."""
+"""Reads sentences and their translations from two aligned files, or from two columns of one.
+
+This is not a script. translate.py imports it to read its data.
+"""
 
 import argparse
 import csv

@@ -1,4 +1,4 @@
-"""Learns to find entities with a CRF, on top of a `BRNN` from scratch or of a published BERT.
+"""Trains and scores an entity tagger: a CRF on top of a new bidirectional LSTM, or of a pretrained BERT.
 
 python examples/tag_entities.py train.conll dev.conll test.conll
 python examples/tag_entities.py train.conll dev.conll test.conll --bert sentence-transformers/all-MiniLM-L6-v2
@@ -17,7 +17,7 @@ import numpy as np
 import keras_seqlab as ksl
 
 SPELLING = 12  # characters kept of each word, with a mark at either end
-HEAD_RATE = 1e-3  # the peak for the layers on top of a BERT, which start from nothing
+HEAD_RATE = 1e-3  # the peak learning rate of the randomly initialized layers on top of a BERT
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 for split in ("train", "dev", "test"):
@@ -26,9 +26,11 @@ parser.add_argument("--bert", help="a checkpoint's folder, or its name on the Hu
 parser.add_argument("--epochs", type=int, help="3 with --bert, and 15 without")
 parser.add_argument("--batch-size", type=int, default=32)
 parser.add_argument("--learning-rate", type=float, help="the peak: 2e-4 with --bert, and 8e-3 without")
-parser.add_argument("--no-crf", action="store_true", help="give each word a softmax of its own")
+parser.add_argument("--no-crf", action="store_true", help="use a softmax for each word in place of the CRF")
 parser.add_argument("--blstm", type=int, metavar="UNITS", help="with --bert, run a BLSTM over its words")
-parser.add_argument("--layer-decay", type=float, help="with --bert, such as 0.9: lower blocks learn slower")
+parser.add_argument(
+    "--layer-decay", type=float, help="with --bert, such as 0.9: lower blocks learn more slowly"
+)
 parser.add_argument("--save", type=Path, help="with --bert, a folder for find_entities.py's --model")
 parser.add_argument("--types", nargs="+", help="the entity types, if the training file lacks some")
 parser.add_argument("--word-column", type=int, help="counted from 0")
@@ -42,6 +44,7 @@ if args.save and args.save.is_file():
     parser.error(f"--save must be a folder, but {args.save} is a file")
 keras.utils.set_random_seed(0)
 
+# Data
 reading = {"word_column": args.word_column, "tag_column": args.tag_column, "encoding": args.encoding}
 train, dev, test = (ksl.data.read_conll(path, **reading) for path in (args.train, args.dev, args.test))
 types = args.types or list(ksl.metrics.entity_scores(train.tags, train.tags).by_type)
@@ -60,13 +63,14 @@ def in_bio(sentence: list[str]) -> list[str]:
     return result
 
 
+# Model
 if args.bert:
     tokenizer = ksl.data.Tokenizer.from_pretrained(args.bert)
     blstm = ksl.layers.BRNN(ksl.layers.LSTM(args.blstm, return_sequences=True)) if args.blstm else None
     model = ksl.models.BertTagger.from_pretrained(
         args.bert, labels=tags, recurrent=blstm, crf=not args.no_crf
     )
-    lengths = 20 if keras.backend.backend() == "torch" else 3  # the other backends compile for each
+    lengths = 20 if keras.backend.backend() == "torch" else 3  # the other backends compile each length
     train_data, dev_data = (
         model.make_dataset(
             text.words, map(in_bio, text.tags), tokenizer, batch_size=args.batch_size, lengths=lengths
@@ -120,10 +124,12 @@ else:
     loss = ksl.losses.TokenCrossentropy() if args.no_crf else ksl.losses.CRF()
     model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), loss)
 
+# Training
 f1 = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.entity_f1])
 keep_best = keras.callbacks.EarlyStopping("val_entity_f1", mode="max", patience=8, restore_best_weights=True)
 model.fit(train_data, epochs=epochs, callbacks=[f1, keep_best], verbose=2)
 
+# Results
 if args.save:
     tokenizer.save_pretrained(args.save)
     bare = keras.models.clone_model(model)  # without the optimizer, whose state would triple the file

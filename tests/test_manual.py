@@ -10,17 +10,6 @@ from tests.docs import code_blocks, run_blocks
 from tests.examples import files
 from tests.helpers import ROOT, SLOW_WHERE_COMPILED
 
-TEXTS = ["The cats sat.", "New York"]
-# What the pages call the user's own data.
-GIVEN = {
-    "texts": TEXTS,
-    "labels": ["pets", "places"],
-    "query": "Who?",
-    "passages": TEXTS,
-    "questions": ["Who?", "Who sat?"],
-    "spans": [(4, 8), None],
-}
-
 
 def trained(model):
     return np.isfinite(model.history.history["loss"]).all()
@@ -38,9 +27,11 @@ OUTCOMES = {
     "attention.md": lambda names: names["output"].shape == (2, 3, 16),
     "batches.md": lambda names: names["predictions"] == names["tags"],
     "checkpoints.md": lambda names: trained(names["model"]) and len(names["guesses"]) == 3,
-    "classifying.md": lambda names: names["label"].name in GIVEN["labels"] and len(names["relevance"]) == 2,
+    "classifying.md": lambda names: names["model"].labels == ("complaint", "praise") and names["label"].name,
     "custom-cell.md": lambda names: names["layer"].count_params() == 2 * 640,
-    "embeddings.md": lambda names: trained(names["model"]) and names["recall"] == 1 and names["mrr"] > 0.3,
+    "embeddings.md": lambda names: (
+        trained(names["model"]) and names["recall"] == 1 and names["mrr"] > 0.3 and len(names["matches"]) == 3
+    ),
     "entities.md": lambda names: trained(names["with_crf"]) and len(names["tags"]) == 2,
     "gradients.md": lambda names: names["loss"] < 0.05,
     "labelling.md": lambda names: names["history"].history["val_entity_f1"][-1] == 1,
@@ -87,6 +78,6 @@ def test_a_page(page, tmp_path, monkeypatch):
     if page == "reading-images.md":  # tests/examples/test_labelling.py runs it at full size
         blocks = [b.replace("range(400)", "range(4)").replace("epochs = 20", "epochs = 1") for b in blocks]
     # KerasHub imports on another Keras, where test_keras_hub.py makes those calls.
-    names = run_blocks(*(block for block in blocks if "keras_hub" not in block), folder=tmp_path, **GIVEN)
+    names = run_blocks(*(block for block in blocks if "keras_hub" not in block), folder=tmp_path)
     plt.close("all")
     assert OUTCOMES[page](names)

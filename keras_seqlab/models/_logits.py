@@ -8,7 +8,7 @@ import keras
 from keras_seqlab._types import Config, Nested
 from keras_seqlab.metrics import TokenAccuracy
 
-# Logits of a softmax at each step or for each row, logits of sigmoids, or outputs that need be no logits
+# Logits of a softmax at each step or for each example, logits of sigmoids, or other values
 Outputs = Literal["steps", "softmax", "sigmoid", "values"]
 
 _CLASSES = {
@@ -71,7 +71,7 @@ def _metric(given: Any, outputs: Outputs) -> Any:
         if not config.get("from_logits"):
             _warn_of_probabilities(kind or name)
         return given
-    # `Precision` and its kin cut at 0.5 unless they are given a `top_k`. `F1Score` takes the largest output.
+    # `Precision` and the like cut at 0.5 unless they are given a `top_k`. `F1Score` takes the largest output.
     key = "thresholds" if "thresholds" in config else "threshold"
     cut = 0.5 if config.get("thresholds", 0) is None and not config.get("top_k") else config.get(key)
     if cut == 0.5 and outputs == "sigmoid" and not isinstance(metric, keras.metrics.FBetaScore):
@@ -104,7 +104,7 @@ def _changed(thing: Any, given: Any, **changes: Any) -> Any:
 
 def _warn_of_probabilities(name: str) -> None:
     warnings.warn(
-        f"`{name}` takes its input for probabilities, but this model returns logits, so its result will be "
+        f"`{name}` expects probabilities, but this model returns logits, so its result will be "
         "wrong. Wrap it so that it sees their softmax or sigmoid. To score labels, "
         "`ksl.metrics` has functions of the predictions.",
         stacklevel=2,

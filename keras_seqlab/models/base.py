@@ -47,9 +47,20 @@ class Model(keras.Model):
         return {}
 
     def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`. The optimizer, loss and metrics that you leave out suit this model.
+        """As `keras.Model.compile`, with defaults for the optimizer, the loss and the metrics.
 
-        The model returns logits, so cross-entropies and metrics that you give are made to expect them.
+        The model returns logits, so Keras's losses and metrics are adapted to them:
+
+        - A cross-entropy that is given by name or as a function gets `from_logits=True`.
+        - A loss or metric object with `from_logits=False` is replaced by a copy with `from_logits=True`, with
+          a warning.
+        - "accuracy" becomes `ksl.metrics.TokenAccuracy` if the model has an output at each time step.
+        - For a multi-label classifier, "accuracy" cuts the logits at 0. So do `Precision`, `Recall` and
+          `BinaryAccuracy` at their default threshold.
+        - Anything else of Keras's that needs probabilities, such as "kl_divergence" or
+          `F1Score(threshold=0.5)`, gives a warning.
+
+        A function of your own receives the logits. In a subclass with its own `call`, nothing is adapted.
         """
         kwargs = _by_name(keras.Model.compile, self, optimizer, loss, *args, **kwargs)
         del kwargs["optimizer"], kwargs["loss"]
@@ -94,8 +105,8 @@ class Model(keras.Model):
     ) -> contextlib.AbstractContextManager[Config]:
         """The other arguments of `fit`, with the class weights worked in."""
         raise ValueError(
-            f"`class_weight` needs one class for each row, which the targets of a {type(self).__name__} are "
-            "not. Give the rows or their steps a `sample_weight` instead."
+            f"`class_weight` needs one class for each example, which a {type(self).__name__} does not have. "
+            "Give the examples or their time steps a `sample_weight` instead."
         )
 
     def get_compile_config(self) -> Config:
@@ -114,15 +125,24 @@ class Model(keras.Model):
     def save(
         self, filepath: PathLike, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
     ) -> None:
-        """As `keras.Model.save`. If it fails, an earlier file at `filepath` stays whole."""
+        """As `keras.Model.save`. If it fails, an earlier file at `filepath` stays intact.
+
+        The file also keeps what you changed after making the model: `trainable` of any layer or single
+        weight, a layer's dtype policy, quantization, regularizers, constraints, and the `rate`, `epsilon` or
+        `activation` of a built-in Keras sublayer. On TensorFlow, `tf.train.Checkpoint` holds every weight
+        too.
+
+        If you freeze or quantize after `fit`, call `compile` again before you save. Otherwise, as in any
+        Keras model, the optimizer has state for other weights, which loading skips with a warning.
+        """
         _write_whole(super().save, filepath, overwrite, zipped=zipped, **kwargs)
 
     def save_weights(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
-        """As `keras.Model.save_weights`. If it fails, an earlier file at `filepath` stays whole."""
+        """As `keras.Model.save_weights`. If it fails, an earlier file at `filepath` stays intact."""
         _write_whole(super().save_weights, filepath, overwrite, **kwargs)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.load_weights`. Layers with LoRA go on learning afterwards."""
+        """As `keras.Model.load_weights`. Layers with LoRA can still be trained afterwards."""
         super().load_weights(*args, **kwargs)
         # Keras saves merged kernels and loads both factors as zeros, where neither has a gradient.
         for weight in self.weights:

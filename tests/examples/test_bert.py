@@ -7,7 +7,7 @@ import transformers
 
 from tests.examples import files
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(start fresh|go unused)")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(randomly initialized|go unused)")]
 BY_HEART = ("--model", "tiny", "--epochs", 60, "--learning-rate", 0.01)
 
 

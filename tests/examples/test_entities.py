@@ -5,7 +5,7 @@ import pytest
 from tests.examples import files
 from tests.helpers import quick_on_torch_only
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(start fresh|go unused)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(randomly initialized|go unused)")
 SPLITS = ["tagged.txt"] * 3
 
 

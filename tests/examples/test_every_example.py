@@ -74,7 +74,7 @@ def test_help(run, capsys, name):
     assert f"python examples/{name}.py" in capsys.readouterr().out
 
 
-@pytest.mark.filterwarnings("ignore:.*(start fresh|go unused)")
+@pytest.mark.filterwarnings("ignore:.*(randomly initialized|go unused)")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW_WHERE_COMPILED) for name in EXAMPLES])
 def test_a_tiny_run(run, own_files, name):
     arguments, ending = RUNS[name]

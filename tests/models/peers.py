@@ -76,7 +76,7 @@ def run_peer(peer, x=X, with_gradients=False, **arguments):
 
 def load_quietly(kind, source, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(start fresh|go unused)")
+        warnings.filterwarnings("ignore", ".*(randomly initialized|go unused)")
         return kind.from_pretrained(source, **options)
 
 

@@ -148,7 +148,9 @@ def test_sharded_half_precision_files(tmp_path, dtype):
 
 def test_fresh_and_unused_weights_are_listed(folder):
     edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if "pooler" not in k})
-    with pytest.warns(UserWarning, match=r"start fresh.*qa_outputs\.weight.*unused: cls\.predictions\.bias"):
+    with pytest.warns(
+        UserWarning, match=r"randomly initialized.*qa_outputs\.weight.*unused: cls\.predictions\.bias"
+    ):
         model = BertSpanExtractor.from_pretrained(folder)
     report = model.loading_report
     assert report.fresh == (
@@ -174,7 +176,7 @@ def test_fresh_and_unused_weights_are_listed(folder):
 )
 def test_a_fresh_pooler_needs_training_only_where_it_is_read(tmp_path, architecture, kind, verdict):
     make_peer(architecture).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=rf"start fresh.*{verdict}: pooler\.dense\.weight"):
+    with pytest.warns(UserWarning, match=rf"randomly initialized.*{verdict}: pooler\.dense\.weight"):
         kind.from_pretrained(tmp_path)
 
 
@@ -209,7 +211,7 @@ def test_labels_decide_whether_the_head_is_kept(tmp_path):
         assert_close(BertClassifier.from_pretrained(tmp_path, labels=list("abcdefghijk")).head.kernel, kernel)
     # The tagger's head has the same name and shape, and another meaning.
     for kind, options in ((BertClassifier, {"labels": ["no", "yes"]}), (BertTagger, {"num_tags": 11})):
-        with pytest.warns(UserWarning, match=r"start fresh.*classifier\.weight.*unused: classifier"):
+        with pytest.warns(UserWarning, match=r"randomly initialized.*classifier\.weight.*unused: classifier"):
             assert array(kind.from_pretrained(tmp_path, **options).head.kernel).std() < 0.05
 
 

@@ -225,7 +225,7 @@ def test_what_we_lack_is_an_error_but_the_encoder_loads(saved, tmp_path, file, c
 
 def test_a_projection_is_never_unpickled_nor_misfitted(saved, tmp_path):
     shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(ValueError, match=r"\(4, 8\).*needs.*\(4, 16\).*overruled `pooling`"):
+    with pytest.raises(ValueError, match=r"\(4, 8\).*needs.*\(4, 16\).*overrode `pooling`"):
         BertEmbedder.from_pretrained(tmp_path, pooling=["cls", "mean"])
     (tmp_path / "2_Dense" / "model.safetensors").unlink()
     torch.save({}, tmp_path / "2_Dense" / "pytorch_model.bin")

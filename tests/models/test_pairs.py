@@ -173,7 +173,7 @@ def test_habits_that_would_mislead_are_refused():
     model.compile(loss="sparse_categorical_crossentropy")
     with pytest.raises(ValueError, match=r"Compile with `ksl\.losses\.MultipleNegativesRanking"):
         model.fit(data, verbose=0)
-    with pytest.warns(UserWarning, match="stands in 20 of the 40 examples.*about 2 examples, not 32"):
+    with pytest.warns(UserWarning, match="occurs in 20 of the 40 examples.*about 2 examples, not 32"):
         model.make_dataset(TEXTS[10:50], ["a", "b"] * 20, TOKENIZER)
 
 

@@ -272,13 +272,13 @@ def test_only_the_default_optimizer_gets_a_faster_head():
 def test_a_published_head_is_kept_under_a_crf_and_not_over_a_recurrent_layer(tmp_path):
     plain = tagger()
     plain.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="start fresh.*crf"):
+    with pytest.warns(UserWarning, match="randomly initialized.*crf"):
         model = BertTagger.from_pretrained(tmp_path, crf=True)
     assert_close(model.head.get_weights(), plain.head.get_weights())
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         model = BertTagger.from_pretrained(tmp_path, recurrent=blstm())  # as wide as the encoder
-    assert any("reads `recurrent`, so it starts fresh" in str(warning.message) for warning in told)
+    assert any("reads `recurrent`, so it is randomly initialized" in str(warning.message) for warning in told)
     assert {"classifier.weight", "recurrent"} <= set(model.loading_report.fresh)
     assert model.labels == plain.labels
     assert not array(model.head.bias).any()

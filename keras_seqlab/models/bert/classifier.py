@@ -52,21 +52,29 @@ class Match:
 class BertClassifier(BertTask):
     """Labels or scores a text, or a pair of texts: `logits = dense(dropout(pooled_output))`.
 
-    The other architectures have a dense layer of their own in place of BERT's pooler.
-    `compile()` supplies an optimizer for fine-tuning, and the loss and metric of the `task`:
+    Each architecture gets the head that it has in `transformers`, so those other than BERT have a dense layer
+    of their own in place of the pooler. `compile()` supplies `BertAdam` at a constant learning rate of 3e-5,
+    which suits BERT-base, and the loss and metric of the `task`:
 
         task            targets                     loss                    metric
         single_label    ids, (batch,)               cross-entropy           accuracy
         multi_label     0 or 1, (batch, classes)    binary cross-entropy    accuracy over all labels
         regression      values, (batch, classes)    mean squared error      mean absolute error
 
+    Train on the result of `make_dataset`, or on plain arrays with `model.fit(tokenizer(texts), ids)`.
+
+    To save time, the encoder's last block is computed at the first token only. That shortcut is off if the
+    encoder is a subclass, or if its last block has a hook or an activity regularizer.
+
     Args:
         encoder: A `BertEncoder`.
-        num_classes: The number of outputs. `labels` can stand in for it.
+        num_classes: The number of outputs. It can be left out if `labels` is given.
         labels: The outputs' names in order of id.
-        task: As above. By default "regression" for one output, and "single_label" for more.
-        head_dropout: The rate before the head. By default, the encoder's.
-        pooling: "cls" reads the first token. A "modernbert" encoder also takes "mean", over the real tokens.
+        task: One of the tasks above. The default is "regression" for one output and "single_label" for more.
+            A head that is loaded from a checkpoint keeps its own task.
+        head_dropout: The dropout rate before the head. By default, the encoder's.
+        pooling: "cls" reads the first token. A "modernbert" encoder also takes "mean", which averages the
+            non-padding tokens.
 
     Call arguments:
         inputs: The encoder's dictionary, as `tokenizer(texts, pairs)` returns it.
@@ -140,14 +148,15 @@ class BertClassifier(BertTask):
         truncate: bool = False,
         **options: Any,
     ) -> BucketedDataset:
-        """Batches for `fit` and `evaluate`, grouped by length.
+        """Returns a `BucketedDataset` for `fit` and `evaluate`, whose batches hold texts of similar length.
 
         Args:
             texts, tokenizer, pairs, max_length, truncate: As in `score`.
-            targets: For each text, a label's name or id; for "multi_label", a list of names, or a 0 or 1 for
-                each class; for "regression", a number for each output.
-            **options: For `BucketedDataset`, such as `batch_size`, `sample_weight` and, for "single_label",
-                `class_weight` by name or id.
+            targets: For each text, a label's name or id. For "multi_label", a list of names, or a 0 or 1 for
+                each class. For "regression", a number for each output.
+            **options: Passed to `BucketedDataset`, such as `batch_size` and `sample_weight`. A "single_label"
+                model also takes `class_weight` by name or id. A label that it leaves out has the weight 1,
+                and an unknown label raises an error.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=1 if pairs is None else 2)
         inputs = rows.whole_texts(tokenizer, texts, pairs, limit, truncate)
@@ -173,15 +182,27 @@ class BertClassifier(BertTask):
         truncate: bool = False,
         batch_size: int = 32,
     ) -> np.ndarray:
-        """Each label's probability, or a regression's values: (texts, classes), or (classes,) for a string.
+        """Returns each label's probability, or a regression model's values.
+
+        The shape is (texts, classes), or (classes,) for a single string. A special token that is typed in a
+        text, such as `[SEP]`, is read as that token, as in `transformers`.
 
         Args:
-            texts: A string, or several.
+            texts: A string, or a list of strings.
             tokenizer: The model's tokenizer.
-            pairs: A second text for each.
-            max_length: The most tokens in a row. By default, the model's positions.
-            truncate: Whether a longer text loses its end. Otherwise it is an error.
-            batch_size: Texts that run together.
+            pairs: A second text for each of `texts`.
+            max_length: The most tokens in a sequence. By default, the encoder's `max_sequence_length`.
+            truncate: Whether to drop the end of a longer text, or of the longer text of a pair. Otherwise
+                such a text raises an error. Either way, only its start is tokenized, and no batch is padded
+                to its full length.
+            batch_size: How many texts run together. Texts of over 512 tokens run in smaller batches, to bound
+                the memory of attention.
+
+        Example:
+            >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] purr bark".split())
+            >>> model = ksl.models.BertClassifier(ksl.models.BertEncoder(7, 1, 2, 8, 16), 3)
+            >>> model.score(["purr", "bark"], tokenizer).shape
+            (2, 3)
         """
         scores = self._scores_of_logits(
             self._text_logits(texts, tokenizer, pairs, max_length, truncate, batch_size)
@@ -218,15 +239,16 @@ class BertClassifier(BertTask):
         threshold: float = 0.5,
         **options: Any,
     ) -> Any:
-        """The likeliest `Label` of a string. For several strings, a list with the result of each.
+        """Returns the most probable `Label` of a string, or a list of results for a list of strings.
 
         Args:
             texts, tokenizer, **options: As in `score`.
-            top_k: Give a list of this many labels instead, the best first.
-            threshold: Without `top_k`, a "multi_label" model lists every label that is at least this likely.
+            top_k: Return a list of this many labels instead, the most probable first.
+            threshold: Without `top_k`, a "multi_label" model lists every label that has at least this
+                probability.
         """
         if self.task == "regression":
-            raise ValueError("A regression model gives values, not labels. Call `score` for them.")
+            raise ValueError("A regression model returns values, not labels. Call `score` for them.")
         count = None if top_k is None else _checks.count("top_k", top_k)
         threshold = 1.0 if threshold == 1 else _checks.rate("threshold", threshold)
         results: list[Label | list[Label]] = []
@@ -252,11 +274,14 @@ class BertClassifier(BertTask):
         label: str | int | None = None,
         **options: Any,
     ) -> list[Match]:
-        """The passages in order of a cross-encoder's `score` for each with the query, the best first.
+        """Sorts passages by their `score` with a query, and returns a `Match` for each, the best first.
+
+        This is how a cross-encoder reranks search results. It warns if the checkpoint expects a prompt, or a
+        shorter `max_length`, that you have not given.
 
         Args:
             query: One string, which is the first text of each pair.
-            passages: The texts to order. Equal scores keep their order.
+            passages: The texts to sort. Passages with equal scores keep their order.
             tokenizer, **options: As in `score`.
             top_k: How many to return. By default, all.
             label: For a model with several outputs, the name or id of the one that means "relevant".

@@ -42,20 +42,30 @@ _OTHER_NAMES = {
 class BertEmbedder(BertTask):
     """One vector for each text, as in sentence-transformers: `normalize(projections(pool(tokens)))`.
 
-    `compile()` supplies an optimizer for fine-tuning, and the loss `ksl.losses.MultipleNegativesRanking`.
+    `compile()` supplies `BertAdam` at a constant learning rate of 3e-5, and the loss
+    `ksl.losses.MultipleNegativesRanking`.
+
+    An embedder can be part of a larger Keras model, be saved as a `.keras` file, and be frozen, quantized or
+    trained with LoRA. It exports with one output, which ONNX names `embeddings`. A direct call and an export
+    start from token ids, so they apply no prompt, lowercasing or truncation.
+
+    `from_pretrained` takes the settings below from the checkpoint. If you put an embedder on such a
+    checkpoint's encoder yourself, it warns about the settings that differ.
 
     Args:
         encoder: A `BertEncoder`.
-        pooling: One of these, or a list whose vectors are joined. Special tokens count as tokens.
-            "mean", "max", "cls" (the first token), "lasttoken", "mean_sqrt_len_tokens" (the sum over the
-            root of the count), and "weightedmean" (the n-th token weighs n).
+        pooling: How the tokens' vectors are combined, special tokens included. One of "mean", "max", "cls"
+            (the first token), "lasttoken", "mean_sqrt_len_tokens" (the sum divided by the square root of the
+            count) and "weightedmean" (the n-th token has the weight n). For a list, the results are
+            concatenated.
         projections: Dense layers after the pooling. Each is a number of units, or a dictionary such as
             `{"units": 256, "activation": "tanh", "use_bias": True}`.
         normalize: Scale each vector to length 1, so that dot products are cosines.
-        truncate_dim: Keep only so many features. As in sentence-transformers, this comes after `normalize`.
-        max_length: The most tokens of a text, special ones and a prompt included. By default, the encoder's.
+        truncate_dim: Keep only this many features. As in sentence-transformers, this comes after `normalize`.
+        max_length: The most tokens in a text, including special tokens and a prompt. By default, the
+            encoder's `max_sequence_length`.
         lowercase: Whether `embed` and `make_dataset` lowercase a text before the tokenizer sees it.
-        prompts: Texts by name that can be put before a text, such as `{"query": "query: "}`.
+        prompts: Named prefixes that can be put before a text, such as `{"query": "query: "}`.
         default_prompt: The name of the prompt that is used unless another is asked for.
         include_prompt: Whether a prompt's tokens are pooled. The text attends to them either way.
         similarity: How the vectors are meant to be compared: "cosine", "dot", "euclidean" or "manhattan".
@@ -66,10 +76,12 @@ class BertEmbedder(BertTask):
 
     Call arguments:
         inputs: The encoder's dictionary, as `tokenizer(texts)` returns it. An optional `pooling_mask`,
-            (batch, time), is false at tokens that are not to be pooled.
+            (batch, time), is false at tokens that are not to be pooled. To leave out a prompt, make it false
+            at the first special token and at the prompt's tokens.
 
     Returns:
-        Vectors in float32, (batch, output_dim), or (batch, examples, output_dim) if packed.
+        Vectors, (batch, output_dim), or (batch, examples, output_dim) for packed sequences. They are float32
+        even under mixed precision.
 
     Example:
         >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] a cat".split())
@@ -170,17 +182,22 @@ class BertEmbedder(BertTask):
         max_length: int | None = None,
         batch_size: int = 32,
     ) -> np.ndarray:
-        """A vector for each text: (texts, output_dim), or (output_dim,) for a lone string.
+        """Returns a vector for each text: (texts, output_dim), or (output_dim,) for a single string.
+
+        White space around a text reaches the tokenizer unchanged, as in sentence-transformers 6. A special
+        token that is typed in a text, such as `[SEP]`, is read as that token.
 
         Args:
-            texts: A string, or several.
+            texts: A string, or a list of strings.
             tokenizer: The model's tokenizer.
-            truncate: Whether a text over `max_length` loses its end, as it did when the checkpoint was
-                trained. With False it is an error.
-            prompt: The name of one of the model's `prompts`, or a text to put before each, such as
-                "query: ". By default, the model's default prompt. "" is none.
+            truncate: Whether to drop the end of a text of over `max_length` tokens, as sentence-transformers
+                does. With False, such a text raises an error.
+            prompt: The name of one of the model's `prompts`, or a prefix to put before each text, such as
+                "query: ". By default, the model's `default_prompt` if it has one. Pass "" for no prompt.
             max_length: The most tokens of a text. By default, the model's `max_length`.
-            batch_size: Rows that run together. Short texts share a row, where each sees only itself.
+            batch_size: How many sequences run together. Short texts are packed into one sequence, where each
+                attends only to itself. That saves padding and compiling, so pass many texts in one call. Each
+                text gets the vector that it would get alone, up to rounding.
         """
         limit = rows.row_limit(self.encoder, tokenizer, self.max_length if max_length is None else max_length)
         inputs = self._rows(as_list("texts", texts), tokenizer, prompt, limit, truncate)
@@ -211,20 +228,26 @@ class BertEmbedder(BertTask):
         truncate: bool = True,
         **options: Any,
     ) -> BucketedDataset:
-        """Batches for `fit` and `evaluate`, in which each anchor has to pick out its own positive.
+        """Returns batches for `fit` and `evaluate`, in which each anchor has to pick out its own positive.
 
-        Examples that share a text never share a batch, since one's positive would be the other's negative.
-        The batches are drawn anew each epoch, and are equally full, with at most `batch_size` examples.
+        Examples with a text in common never share a batch, because the positive of one would count as a
+        negative of the other. Texts with the same tokens count as the same. A text that occurs in many
+        examples therefore forces more and smaller batches.
+
+        Each epoch holds every example once, in new batches of nearly equal size. The texts of a batch are
+        packed into a few sequences, and go through the encoder in one call. On several devices, each device
+        gets whole examples. Where each computes its own loss, its negatives are those on that device.
 
         Args:
             anchors: Texts, such as queries.
-            positives: For each anchor, a text that should lie near it.
+            positives: For each anchor, a text whose vector should be close to the anchor's.
             tokenizer, max_length, truncate: As in `embed`.
-            negatives: For each anchor, a text or a list of texts that should not. None and blank texts
-                stand for none, and one that repeats another text of its own example is left out.
-            anchor_prompt, positive_prompt: As `prompt` in `embed`. Negatives get that of the positives.
-            **options: `batch_size`, `seed`, and `shuffle=False` for the same batches in each epoch; also
-                `workers`, `use_multiprocessing` and `max_queue_size`.
+            negatives: For each anchor, a wrong text or a list of them. Every anchor of the batch is compared
+                with them. None, blank texts, and repeats of another text of the same example are left out.
+            anchor_prompt, positive_prompt: As `prompt` in `embed`. Negatives get the prompt of the positives.
+            **options: `batch_size` (the most examples in a batch), `seed`, `shuffle`, `workers`,
+                `use_multiprocessing` and `max_queue_size`. For `validation_data`, pass `shuffle=False` to get
+                the same batches in each epoch.
         """
         limit = rows.row_limit(self.encoder, tokenizer, self.max_length if max_length is None else max_length)
         queries, answers = (
@@ -273,13 +296,13 @@ class BertEmbedder(BertTask):
             raise TypeError(f"A prompt is one string for all the texts. Received: {brief(prompt)}.")
         if prompt not in self.prompts and re.fullmatch(r"[\w-]+", prompt, re.ASCII):
             raise ValueError(
-                f"This model has no prompt named {prompt!r}; its `prompts` are {list(self.prompts)}. To put "
-                f"a text before each, give it with its ending, such as '{prompt}: '."
+                f"This model has no prompt named {prompt!r}; its `prompts` are {list(self.prompts)}. To use "
+                f"it as a prefix, add its separator, as in '{prompt}: '."
             )
         return self.prompts.get(prompt, prompt)
 
     def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`. The optimizer and the loss that you leave out suit `make_dataset`."""
+        """As `keras.Model.compile`, with a default optimizer and a default loss that suit `make_dataset`."""
         metrics = keras.tree.flatten([args[1:3], kwargs.get("metrics"), kwargs.get("weighted_metrics")])
         if (loss is None or isinstance(loss, MultipleNegativesRanking)) and any(map(pairs.is_stock, metrics)):
             raise ValueError(
@@ -309,12 +332,19 @@ class BertEmbedder(BertTask):
     ) -> Self:
         """Loads a sentence-transformers checkpoint with its modules and settings.
 
-        A module or a setting that we lack is an error. A checkpoint without modules.json gets mean pooling.
+        It reads both the Hub's older layout and the one that sentence-transformers 6 saves. A checkpoint
+        without modules.json gets the constructor's defaults, such as mean pooling, and its tokenizer's length
+        limit if it has one.
+
+        An unsupported module or setting, such as a `LayerNorm`, a `Router` or a residual projection, raises
+        an error. So does a projection that is stored only as pytorch_model.bin, because a pickle can run
+        code.
 
         Args:
             name_or_folder, revision, subfolder, token, cache_dir, local_files_only: As for `BertEncoder`.
             **options: This class's own arguments, and the encoder's `dropout`, `attention_dropout` and
-                `dtype`. They overrule the checkpoint's. `projections` of your own start fresh.
+                `dtype`. They override the checkpoint's. If you pass `projections`, they are randomly
+                initialized.
 
         Example:
             >>> ksl.models.BertEncoder(20, 1, 2, 8, 16).save_pretrained("bert")
@@ -367,12 +397,12 @@ class BertEmbedder(BertTask):
 
 
 def _tokens_of_each_text(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-    """Flags of shape (batch, texts, time), and for packed rows which `cls_positions` lie outside them."""
+    """Flags of shape (batch, texts, time), and for packed sequences which `cls_positions` are outside."""
     layout = Layout(inputs, at_mask_positions=False, pooled_only=False)
     real = ops.ones_like(inputs["token_ids"], "bool") if layout.mask is None else layout.mask
     if ("example_ids" in inputs) != ("cls_positions" in inputs):
         raise ValueError(
-            "Packed rows need both 'example_ids' and 'cls_positions', the first token of each text to embed. "
+            "Packed sequences need both 'example_ids' and 'cls_positions', the first token of each text. "
             f"Received the keys {list(inputs)}."
         )
     if "example_ids" not in inputs:

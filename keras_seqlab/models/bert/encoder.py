@@ -63,52 +63,62 @@ class _Variant:
 
 @register
 class BertEncoder(Model):
-    """The encoder of Devlin et al. (2019), and its relatives:
+    """The BERT encoder of Devlin et al. (2019), and six related architectures.
 
         x = dropout(LN(token + segment + position)), then post-norm Transformer blocks
-        pooled = tanh(dense(x at the first real token))
+        pooled = tanh(dense(x at the first non-padding token))
 
-    The `architecture` says what differs from that, and which heads the tasks put on top:
+    `architecture` decides which heads the task models put on top, and how the encoder differs from BERT's:
 
-        bert, roberta, xlm-roberta    nothing in the encoder
-        distilbert    no segments and no pooler
-        electra       no pooler, and a linear map after embeddings of another width
-        mpnet         no segments, and a learned bias on each attention score for the tokens' distance
-        modernbert    no segments, pooler or biases; rotary positions; gated pre-norm blocks, most local
+    - "bert", "roberta" and "xlm-roberta" have the same encoder. Only their files and heads differ.
+    - "distilbert" has no segment embeddings and no pooler.
+    - "electra" has no pooler. Its embeddings may be narrower than its blocks, with a linear map between.
+    - "mpnet" has no segment embeddings, and adds a learned bias for the distance to each attention score.
+    - "modernbert" has rotary positions and gated pre-norm blocks, most of which attend locally. It has no
+      segment embeddings, pooler or biases.
 
-    Without segments, `segment_ids` are ignored. Without a pooler, `pooled` is `x` at the first real token.
+    An encoder without segment embeddings ignores `segment_ids`. Without a pooler, `pooled` is `x` at the
+    first non-padding token. Dropout is applied where BERT applies it. In `transformers`, DistilBERT and
+    ModernBERT apply it at slightly different places, and some heads apply it once more, which affects only
+    training.
+
+    A model with a head holds its encoder as `model.encoder`. The output of KerasHub's BERT preprocessors can
+    be passed to any of these models unchanged.
 
     Args:
         vocabulary_size: The number of token ids.
         num_layers, num_heads, hidden_dim, intermediate_dim: The sizes. `from_size` knows the published ones.
-        max_sequence_length: The number of positions.
+        max_sequence_length: The most tokens in a sequence. It is 512 for a RoBERTa whose config.json says
+            514, because no token uses two of those positions.
         num_segments: The number of segment ids.
-        dropout: The rate on the embeddings and on each sublayer's output.
-        attention_dropout: The rate on attention weights. By default, `dropout`.
+        dropout: The dropout rate on the embeddings and on each sublayer's output.
+        attention_dropout: The dropout rate on attention weights. By default, `dropout`.
         activation: The feed-forward activation. "gelu" is the exact form.
         layer_norm_epsilon: Added to each variance.
         position_initializer: By default BERT's truncated normal. `initializers.Sinusoids` helps short runs.
         architecture: One of the names above.
-        pad_token_id: The tokenizer's, which `save_pretrained` records if it gets no tokenizer. The encoder
-            itself knows padding by its mask.
+        pad_token_id: The tokenizer's padding id, which `save_pretrained` records if it gets no tokenizer. The
+            encoder itself finds padding by the mask.
         embedding_dim: For "electra", the embeddings' width. By default, `hidden_dim`.
-        head_activation: For "modernbert", that of the layer before each head. By default "gelu".
+        head_activation: For "modernbert", the activation of the layer before each head. By default "gelu".
         local_attention, global_every: For "modernbert", a token sees `local_attention // 2` tokens on each
             side, and all of them in blocks 0, `global_every` and so on. By default 128 and 3.
         rotary_base, local_rotary_base: For "modernbert", the `rotary_base` of the global and of the local
             blocks. By default 160,000 and 10,000.
 
     Call arguments:
-        inputs: A dictionary of (batch, time) arrays, as the tokenizer returns it: `token_ids`, and
-            optionally `segment_ids` and `padding_mask`, which is true at real tokens. In a packed row,
-            tokens with equal `example_ids` form an example, which sees only itself and starts at position
-            0. `cls_positions`, (batch, examples), then names the tokens to pool.
-        return_hidden_states: Add `hidden_states`, a list of the embeddings and each block's output.
+        inputs: A dictionary of (batch, time) arrays, as the tokenizer returns it. It has `token_ids`, and
+            optionally `segment_ids` and `padding_mask`, which is true at non-padding tokens. To pack several
+            examples into one sequence, give each example's tokens their own number in `example_ids`. An
+            example then attends only to itself and starts at position 0. `cls_positions`, (batch, examples),
+            names the tokens to pool.
+        return_hidden_states: Add `hidden_states`, a list of the embeddings and each block's output, all
+            (batch, time, hidden_dim).
         return_attention_scores: Add `attention_scores`, a list of each block's (batch, heads, time, time).
         at_mask_positions: Compute `sequence_output` only at `inputs["mask_positions"]`, (batch, positions),
             which saves most of the last block's time.
-        pooled_only: Return only `pooled_output` and the pooler's input, `cls_output`, which saves that
-            time too.
+        pooled_only: Return only `pooled_output` and the pooler's input, `cls_output`. The last block is then
+            computed at the first token only, which saves time under a classification head of your own.
 
     Returns:
         A dictionary of `sequence_output`, (batch, time, hidden_dim), which carries the mask and is zero at
@@ -125,7 +135,7 @@ class BertEncoder(Model):
     _checkpoint_modules: sentence_transformers.Modules | str | None = None  # for `embed` to warn by
     architecture = "bert"
     loading_report: weights.LoadingReport | None = None
-    """After `from_pretrained`, the names of the `fresh` and the `unused` weights."""
+    """After `from_pretrained`, a `LoadingReport` of the weights that were missing or unused."""
 
     from_pretrained = classmethod(pretrained.from_pretrained)  # type: ignore[var-annotated]
     save_pretrained = pretrained.save_pretrained
@@ -204,12 +214,13 @@ class BertEncoder(Model):
 
     @classmethod
     def from_size(cls, size: str, vocabulary_size: int, **options: Any) -> Self:
-        """A new encoder of one of BERT's published sizes. As layers x width:
+        """Returns a randomly initialized encoder in one of BERT's published sizes.
 
-        tiny 2 x 128, mini 4 x 256, small 4 x 512, medium 8 x 512, base 12 x 768, large 24 x 1024.
+        As layers x width, `size` is "tiny" (2 x 128), "mini" (4 x 256), "small" (4 x 512), "medium" (8 x
+        512), "base" (12 x 768) or "large" (24 x 1024). `options` are passed to the constructor.
 
-        The dropout and the epsilon are by default those of the `architecture`. A gated feed-forward network
-        is narrower, so that it has about as many weights.
+        The dropout rate and the epsilon default to those of the `architecture`. A gated feed-forward network
+        is made narrower, so that it has about as many weights as a plain one.
         """
         layers, width = _SIZES[_checks.one_of("size", size, _SIZES)]
         tables = configuration.ARCHITECTURES
@@ -392,19 +403,23 @@ class BertEncoder(Model):
         truncate: bool = False,
         batch_size: int = 32,
     ) -> np.ndarray:
-        """A vector for each text: (texts, hidden_dim), or (hidden_dim,) for a lone string.
+        """Returns a vector for each text: (texts, hidden_dim), or (hidden_dim,) for a single string.
 
-        It warns if the encoder's checkpoint asks for other vectors, which `BertEmbedder` gives.
+        It pools as you ask, whatever the checkpoint says, and warns if the checkpoint expects something else.
+        `BertEmbedder` follows a checkpoint's own settings. A special token that is typed in a text, such as
+        `[SEP]`, is read as that token.
 
         Args:
-            texts: A string, or several.
+            texts: A string, or a list of strings.
             tokenizer: The model's tokenizer.
-            pooling: "mean" averages the last block's output over the real tokens, `[CLS]` and `[SEP]`
-                included, as sentence-transformers does. "cls" takes it at `[CLS]`.
+            pooling: "mean" averages the last block's output over the non-padding tokens, `[CLS]` and `[SEP]`
+                included, as sentence-transformers does. "cls" takes the output at `[CLS]`.
             normalize: Scale each vector to length 1, so that dot products are cosines.
-            max_length: The most tokens in a row. By default, the model's positions.
-            truncate: Whether a longer text loses its end. Otherwise it is an error.
-            batch_size: Rows that run together. Short texts share a row, where each sees only itself.
+            max_length: The most tokens in a text. By default, `max_sequence_length`.
+            truncate: Whether to drop the end of a longer text. Otherwise it raises an error.
+            batch_size: How many sequences run together. Short texts are packed into one sequence, where each
+                attends only to itself. That saves padding and compiling, so pass many texts in one call. Each
+                text gets the vector that it would get alone, up to rounding.
 
         Example:
             >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] a cat".split())
@@ -430,7 +445,12 @@ class BertEncoder(Model):
     ) -> None:
         """Freezes the encoder, and trains `kernel + (lora_alpha / rank) A B` in some layers of each block.
 
-        It uses Keras's own LoRA. Call `compile` afterwards. Saving and exporting merge `A B` into the kernel.
+        Call `compile` afterwards. This uses Keras's own LoRA, which gives each attention head its own `A`, so
+        a given rank trains more weights than it does in the PEFT library.
+
+        Saving and exporting merge `A B` into the kernel. A `.keras` file therefore loads as a plain model,
+        with every weight trainable and a new optimizer, and `save` warns about that. Under mixed precision,
+        `save` rounds the merged kernels to 16 bits, whereas `save_pretrained` does not.
 
         Args:
             rank: The inner width of `A B`.
@@ -452,7 +472,7 @@ class BertEncoder(Model):
             weight for slot in weights.encoder_slots(self._table, self).values() for weight in slot.weights
         ]
         if any(getattr(weight.layer, "lora_enabled", False) for weight in own):
-            raise ValueError("This encoder has LoRA already. Save and load it to merge that, and start anew.")
+            raise ValueError("This encoder has LoRA already. Save and load it first, which merges that LoRA.")
         self.trainable = True  # a frozen layer would hide its new weights from training
         for weight in own:
             weight.layer.trainable = True
@@ -465,7 +485,9 @@ class BertEncoder(Model):
 
     @classmethod
     def from_keras_hub(cls, backbone: Any, **options: Any) -> Self:
-        """An encoder with the sizes, weights and tanh GELU of a `keras_hub.models.BertBackbone`.
+        """Returns an encoder with the sizes and weights of a `keras_hub.models.BertBackbone`.
+
+        It keeps KerasHub's tanh form of GELU and its epsilon of 1e-12.
 
         Args:
             backbone: The backbone. For a task model, pass its `backbone`.
@@ -477,10 +499,12 @@ class BertEncoder(Model):
         return encoder
 
     def to_keras_hub(self) -> Any:
-        """A `keras_hub.models.BertBackbone` with these weights, and LoRA merged.
+        """Returns a `keras_hub.models.BertBackbone` with these weights, and with any LoRA merged.
 
-        That class always has the tanh GELU and an epsilon of 1e-12. The exact GELU or another epsilon draws
-        a warning, since outputs then differ slightly, and another activation is an error.
+        Only the "bert" architecture converts. KerasHub always uses the tanh form of GELU and an epsilon of
+        1e-12. Most checkpoints of `transformers` use the exact GELU, so their outputs differ slightly after
+        converting, and a warning says so. Another epsilon gives the same warning, and another activation
+        raises an error.
         """
         backbone = keras_hub.backbone_like(self)
         keras_hub.copy(self, backbone)

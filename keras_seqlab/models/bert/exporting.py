@@ -33,14 +33,15 @@ def export(
     inputs: Iterable[str] | None = None,
     **kwargs: Any,
 ) -> None:
-    """As `keras.Model.export`, with named inputs and free batch and time axes.
+    """As `keras.Model.export`, with named inputs, and with batch and time axes of any size.
 
-    In ONNX the outputs have the names of the model's dictionary, and a lone output is `logits`, or an
-    embedder's `embeddings`. ONNX needs the TensorFlow backend, and a SavedModel TensorFlow or JAX.
+    In ONNX the outputs are named after the keys of the model's output dictionary. A single output is named
+    `logits`, or `embeddings` for an embedder. ONNX needs the TensorFlow backend, and a SavedModel needs
+    TensorFlow or JAX.
 
     Args:
         filepath, format, verbose, **kwargs: As in Keras.
-        input_signature: As in Keras, whose export then runs as it is.
+        input_signature: As in Keras. If it is given, Keras's own export runs unchanged.
         inputs: The keys of the input dictionary. By default the tokenizer's: "token_ids",
             "segment_ids" and "padding_mask".
     """

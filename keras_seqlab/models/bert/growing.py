@@ -15,10 +15,11 @@ _Model = TypeVar("_Model", bound=keras.Model)
 
 
 def with_vocabulary(self: _Model, tokenizer: Tokenizer) -> _Model:
-    """A copy of this model that also knows the tokens from `tokenizer.add_tokens`. Compile it anew.
+    """Returns a copy of this model with embeddings for the tokens from `tokenizer.add_tokens`.
 
-    A new token's embedding starts as the mean of those of the tokens that it used to be split into,
-    unless the model has a spare row for it.
+    Call it before `enable_lora` or `quantize`, and compile the copy before training. A new token's embedding
+    starts as the mean embedding of the tokens that it was split into before. Some checkpoints have spare
+    embedding rows past their vocabulary, and the first new tokens take those rows as they are.
 
     Example:
         >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] cat ##nip".split())

@@ -99,7 +99,7 @@ def head_config(model: Any) -> Config:
     }
     if dropout_key := model._head_entry.dropout_key:
         key, default = dropout_key
-        # None follows the encoder's rate, also where that is overruled on loading.
+        # None follows the encoder's dropout rate, even if that is overridden on loading.
         follows = default is None and model.head_dropout == model.encoder.dropout
         config[key] = None if follows else model.head_dropout
     return config

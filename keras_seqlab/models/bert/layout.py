@@ -1,4 +1,4 @@
-"""What BERT's input dictionary says about its rows: padding, packed examples, and the tokens to read."""
+"""What BERT's input dictionary says about its sequences: padding, packed examples, and the tokens to read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,7 +45,7 @@ class Layout:
             self.read_positions = ops.concatenate([self._pooled[0], chosen], axis=1)
 
     def attention_mask(self, queries: Tensor | None = None) -> Tensor | None:
-        """In packed rows, whether a query and a key belong to one example: (batch, queries, time)."""
+        """In packed sequences, whether a query and a key belong to one example: (batch, queries, time)."""
         ids = self._example_ids
         if ids is None:
             return None
@@ -54,7 +54,7 @@ class Layout:
         )
 
     def packed_positions(self) -> Tensor | None:
-        """In packed rows, how many real tokens of its own example stand before each token."""
+        """In packed sequences, how many real tokens of its own example stand before each token."""
         if self._example_ids is None:
             return None
         index = _masks.positions(self._example_ids, None)

@@ -44,7 +44,7 @@ def example(texts: Sequence[tuple[str, rows.Row]]) -> Example:
 
 
 class PairDataset(BucketedDataset):
-    """Examples in random batches where no text stands twice, labelled for `MultipleNegativesRanking`.
+    """Examples in random batches where no text occurs twice, labelled for `MultipleNegativesRanking`.
 
     The batches are not grouped by length, which would give the positive away. Their texts are packed
     instead, so they take one call of the encoder, little padding and few shapes. An epoch holds each example
@@ -99,7 +99,7 @@ class PairDataset(BucketedDataset):
         return len(self._first_epoch)
 
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuses, since the texts of a batch are packed in no useful order."""
+        """Raises an error, since the texts of a batch are packed in no useful order."""
         raise ValueError(
             "This dataset is for `fit` and `evaluate`. For the texts' vectors, call "
             "`model.embed(texts, tokenizer)`."
@@ -149,7 +149,7 @@ class PairDataset(BucketedDataset):
         return next(filter(None, (self._try_to_deal(count, rng) for _ in range(_DEALS))), None)
 
     def _try_to_deal(self, count: int, rng: np.random.Generator) -> list[np.ndarray] | None:
-        """Deals the examples to `count` batches like cards, passing over a batch that has one of their texts.
+        """Assigns the examples to `count` batches in turn, skipping a batch that has one of their texts.
 
         Those whose texts are used most go first, while every batch has room. None if one finds no place.
         """
@@ -177,12 +177,12 @@ class PairDataset(BucketedDataset):
         if size == len(self) and all(len(example.texts) == 2 for example in self._examples):
             raise ValueError(
                 f"Each batch would hold one pair, which leaves nothing to tell its positive from. There are "
-                f"{size} pairs, one text stands in {most} of them, and `batch_size` is {self.batch_size}. "
+                f"{size} pairs, one text occurs in {most} of them, and `batch_size` is {self.batch_size}. "
                 "Pass more pairs that share no text, a larger `batch_size`, or `negatives`."
             )
         if len(self) > 2 * -(-size // self.batch_size):
             warnings.warn(
-                f"One text stands in {most} of the {size} examples, and no batch may hold a text twice, so a "
+                f"One text occurs in {most} of the {size} examples, and no batch may hold a text twice, so a "
                 f"batch has about {size / len(self):.0f} examples, not {self.batch_size}. That leaves few "
                 "negatives. Repeat the texts less, or lower `batch_size`.",
                 stacklevel=4,

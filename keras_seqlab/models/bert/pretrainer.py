@@ -24,7 +24,7 @@ from keras_seqlab.optimizers import BertAdam
 
 @dataclasses.dataclass(frozen=True)
 class Guess:
-    """A token that may stand at a `[MASK]`, without a mark for the space before it, and its probability."""
+    """A candidate token for a `[MASK]`, and its probability. `token` has no marker for a leading space."""
 
     token: str
     token_id: int
@@ -33,15 +33,21 @@ class Guess:
 
 @register
 class BertPretrainer(BertTask):
-    """Trains an encoder to fill in masked tokens (MLM) and to tell whether a sentence comes next (NSP).
+    """Pretrains an encoder by masked language modelling (MLM) and next-sentence prediction (NSP).
 
         loss = mean over the chosen tokens of the MLM cross-entropy + mean over pairs of the NSP one
 
-    `compile()` supplies that loss, both accuracies and `BertAdam`, wherever you give none.
+    `compile()` supplies that loss, both accuracies and `BertAdam`, unless you pass your own. With
+    `next_sentence=False`, it also trains on the output of KerasHub's `BertMaskedLMPreprocessor`.
+
+    `from_pretrained` raises an error for a checkpoint whose output matrix is not tied to its embedding, or
+    differs from it. Every architecture can train NSP, but only BERT's checkpoints can store that head, so for
+    the others `save_pretrained` leaves it out with a warning.
 
     Args:
         encoder: A `BertEncoder`. Its token embedding is also the MLM head's output matrix.
-        next_sentence: Whether to train NSP. Give the dataset the same value.
+        next_sentence: Whether to train NSP. Give the dataset the same value. In `from_pretrained`, it
+            defaults to False for a checkpoint that has only the MLM head.
         token_counts: How often each token occurs, as in `PretrainingDataset.token_counts`. The output bias
             then starts at the log frequencies rather than at BERT's zeros, which helps short runs.
 
@@ -51,7 +57,7 @@ class BertPretrainer(BertTask):
 
     Returns:
         Logits: `mlm`, (batch, positions, vocabulary), and `nsp`, (batch, 2), where class 0 is "is next".
-        For packed rows, `nsp` is (batch, examples, 2).
+        For packed sequences, `nsp` is (batch, examples, 2).
 
     Example:
         >>> model = ksl.models.BertPretrainer(ksl.models.BertEncoder.from_size("tiny", vocabulary_size=100))
@@ -105,14 +111,15 @@ class BertPretrainer(BertTask):
     def fill_mask(
         self, texts: rows.Texts, tokenizer: Tokenizer, *, top_k: int = 5, batch_size: int = 32
     ) -> Any:
-        """The likeliest tokens for each `[MASK]`. Several masks in a text are predicted independently.
+        """Returns the most probable tokens for each `[MASK]`. Several masks are predicted independently.
 
         Args:
-            texts: A string with one mask or more, or several such strings. Write the tokenizer's own, such as
-                `[MASK]` or RoBERTa's `<mask>`.
+            texts: A string with at least one mask, or a list of such strings. Write the mask as the tokenizer
+                spells it, such as `[MASK]` or RoBERTa's `<mask>`. Other special tokens in a text, such as
+                `[SEP]`, are read as those tokens too.
             tokenizer: The model's tokenizer.
             top_k: How many guesses to give for a mask.
-            batch_size: Texts that run together.
+            batch_size: How many texts run together.
 
         Returns:
             For a string, a list of `Guess`es for each mask, the best first. For several, a list of those.
@@ -134,7 +141,7 @@ class BertPretrainer(BertTask):
             row["mask_positions"] = np.flatnonzero(is_mask).astype("int32")
             if not row["mask_positions"].size:
                 mask = tokenizer.id_to_token(mask_id)
-                raise ValueError(f"Text {index} has no {mask}. Write it, just so, where a token is missing.")
+                raise ValueError(f"Text {index} has no {mask}. Write exactly that where a token is missing.")
         results: list[list[list[Guess]]] = [[] for _ in inputs]
         for index, logits in rows.predict(self, inputs, batch_size, limit):
             for chances in rows.softmax(logits["mlm"][: len(inputs[index]["mask_positions"])]):

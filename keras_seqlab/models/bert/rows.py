@@ -1,4 +1,4 @@
-"""From strings to a model's rows and back: what the calls that take text share."""
+"""What the methods that take text share. A "row" here is one input sequence, before padding and batching."""
 
 import collections
 import dataclasses
@@ -28,7 +28,7 @@ _SHARED_ROW = 64  # tokens. In a longer one, attention would cost more than the 
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """The pieces `start:stop` of a text. Those in `own` have more context here than in any other window."""
+    """The tokens `start:stop` of a text. Those in `own` have more context here than in any other window."""
 
     start: int
     stop: int
@@ -50,7 +50,7 @@ def check_tokenizer(tokenizer: Any, vocabulary_size: int) -> None:
     if vocabulary_size > tokenizer.vocabulary_size + _MOST_SPARE_TOKENS:
         warnings.warn(
             f"The tokenizer has {tokenizer.vocabulary_size} tokens and the model {vocabulary_size}, so it is "
-            "likely another model's. Load the tokenizer from where the model came.",
+            "likely another model's. Load the tokenizer from the same checkpoint as the model.",
             stacklevel=4,
         )
 
@@ -73,7 +73,7 @@ def _warn_of_another_tokenizer(encoder: Any, tokenizer: Tokenizer, segments: int
     if None not in (own, theirs) and own != theirs and encoder._variant.architecture != "bert":
         warnings.warn(
             f"The tokenizer pads with token {theirs} and the model with {own}, so it is likely another "
-            "model's. Load the tokenizer from where the model came.",
+            "model's. Load the tokenizer from the same checkpoint as the model.",
             stacklevel=4,
         )
     is_berts = tokenizer._pipeline.token_to_id("[CLS]") is not None
@@ -116,7 +116,7 @@ def whole_texts(
             if tokenizer._length(row) > limit and not truncate:
                 cut = "" if truncate is None else ", or pass `truncate=True` to drop its end"
                 raise ValueError(
-                    f"Text {index} takes {tokenizer._count(row, limit)}, but a row holds {limit}. "
+                    f"Text {index} takes {tokenizer._count(row, limit)}, but the limit is {limit}. "
                     f"Split it{cut}."
                 )
             found.append(tokenizer._row(*tokenizer._shorten(row, limit)))
@@ -124,13 +124,13 @@ def whole_texts(
 
 
 def windows(length: int, room: int, overlap: int | None) -> list[Window]:
-    """Covers `length` pieces with full windows of `room`, of which neighbours share `overlap` or more."""
+    """Covers `length` tokens with full windows of `room`, of which neighbours share `overlap` or more."""
     shared = min(128, room // 2) if overlap is None else _checks.count("overlap", overlap, minimum=0)
     if length <= room:
         return [Window(0, length, range(length))]
     if shared >= room:
         raise ValueError(
-            f"`overlap` is {shared}, but a window holds {room} pieces. Lower it, or raise `max_length`."
+            f"`overlap` is {shared}, but a window holds {room} tokens. Lower it, or raise `max_length`."
         )
     starts = [*range(0, length - room, room - shared), length - room]
     borders = [0, *((left + room + right) // 2 for left, right in itertools.pairwise(starts)), length]

@@ -22,12 +22,15 @@ from keras_seqlab.models.bert.task import BertTask
 
 _ENDS = ("start", "end")
 _PADDING_LOGIT = -1e4  # its softmax is 0, and float16 holds it
-_USUAL_LENGTH = 384  # the rows that published models were fine-tuned on
+_USUAL_LENGTH = 384  # the sequence length that published models were fine-tuned on
 
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
-    """The characters `start:stop` of a passage. `probability` is `P(start) P(end)` within its window."""
+    """The answer to a question, whose `text` is exactly the characters `start:stop` of the passage.
+
+    `probability` is `P(start) P(end)` within the window where the answer was found.
+    """
 
     text: str
     start: int
@@ -50,9 +53,11 @@ class BertSpanExtractor(BertTask):
 
         loss = (cross-entropy of the start + cross-entropy of the end) / 2
 
-    As in `transformers`, a target past the end of its row is left out, and a negative one means position 0.
-    Unlike there, padding takes no part in the softmax. `compile()` supplies that loss, both accuracies and
-    an optimizer for fine-tuning.
+    `compile()` supplies that loss, both accuracies and an optimizer for fine-tuning.
+
+    As in `transformers`, a target past the end of its sequence is left out, and a negative one means position
+    0. That library includes padding in the softmax, so its loss changes with the padding. This loss leaves
+    padding out, and always equals the loss of `transformers` on unpadded sequences.
 
     Args:
         encoder: A `BertEncoder`.
@@ -97,15 +102,16 @@ class BertSpanExtractor(BertTask):
         sample_weight: Iterable[float] | None = None,
         **options: Any,
     ) -> BucketedDataset:
-        """Batches for `fit` and `evaluate`, with a row for each window.
+        """Returns a `BucketedDataset` for `fit` and `evaluate`, with one sequence for each window.
 
-        A window that lacks the answer, or holds only a part of it, has `[CLS]` as both targets.
+        A window that lacks the answer, or holds only a part of it, has `[CLS]` as both targets. An answer
+        that fits in no window raises an error.
 
         Args:
             questions, passages, tokenizer, max_length, overlap: As in `answer`.
             answers: For each question, `(start, stop)` in characters of its passage, or None for no answer.
-            sample_weight: A number for each question, which each of its windows takes.
-            **options: For `BucketedDataset`, such as `batch_size`.
+            sample_weight: A number for each question, which applies to each of its windows.
+            **options: Passed to `BucketedDataset`, such as `batch_size`.
         """
         limit = self._row_limit(tokenizer, max_length)
         texts, pieces, inputs, places = _windows(questions, passages, tokenizer, limit, overlap)
@@ -124,7 +130,7 @@ class BertSpanExtractor(BertTask):
         if unseen:
             raise ValueError(
                 f"The answers {brief(sorted(unseen))} fit in no window. Raise `overlap` to their length "
-                "in pieces, and `max_length` above that."
+                "in tokens, and `max_length` above that."
             )
         if sample_weight is not None:
             given = rows.in_order("sample_weight", sample_weight)
@@ -144,21 +150,29 @@ class BertSpanExtractor(BertTask):
         overlap: int | None = None,
         batch_size: int = 32,
     ) -> Any:
-        """The likeliest `Answer`, widened to whole words. Unless both arguments are strings, a list of them.
+        """Returns the most probable `Answer`, or a list of them unless both arguments are single strings.
 
-        In Korean and in scripts without spaces, it is widened to whole letters only.
+        A long passage is read in overlapping windows, each with the whole question. In each window, a softmax
+        over `[CLS]` and the passage gives the probability of each start and of each end. The answer is the
+        span with the largest product of the two in any window. A typed `[SEP]` or `[MASK]` is read as
+        ordinary text.
 
-        A passage longer than a row goes through overlapping windows, each with the whole question.
+        The span is widened to whole words. In Korean and in scripts without spaces it is widened only to
+        whole letters with their marks, so a particle that the model left out stays out.
 
         Args:
-            questions, passages: A string or a list of each. A lone string serves every entry of the other.
+            questions, passages: A string or a list of each. A single string is paired with every entry of the
+                other argument.
             tokenizer: The model's tokenizer.
-            max_answer_length: The most pieces in an answer.
-            allow_no_answer: For models that were trained with unanswerable questions: give an empty answer
-                if, in every window, `[CLS]` is likelier than the best span of all.
-            max_length: The most tokens in a window. By default 384, or the model's positions if fewer.
-            overlap: The pieces that neighbouring windows share. By default half a window, and at most 128.
-            batch_size: Windows that run together.
+            max_answer_length: The most tokens in an answer.
+            allow_no_answer: Return an empty answer if, in every window, `[CLS]` is more probable than the
+                best span of all. This is for models that were trained with unanswerable questions, as in
+                SQuAD 2.0.
+            max_length: The most tokens in a window. By default 384, or the encoder's `max_sequence_length` if
+                that is smaller.
+            overlap: How many tokens neighbouring windows share. An answer of this length is always whole in
+                some window. By default, half of the passage's part of a window, and at most 128.
+            batch_size: How many windows run together.
         """
         longest = _checks.count("max_answer_length", max_answer_length)
         limit = self._row_limit(tokenizer, max_length)
@@ -214,7 +228,7 @@ class BertSpanExtractor(BertTask):
 
 
 def _inside_rows(y: Nested, logits: Nested, sample_weight: Nested) -> tuple[Nested, Nested]:
-    """Targets that index the logits, and weights that are 0 for those that lay outside their rows."""
+    """Targets that index the logits, and weights that are 0 for those that lay outside their sequences."""
     if not isinstance(y, Mapping) or set(y) != set(_ENDS):
         received = f"the keys {list(y)}" if isinstance(y, Mapping) else f"a {type(y).__name__}"
         raise ValueError(
@@ -251,7 +265,7 @@ def _windows(
     for index, ids in enumerate(tokenizer._ids(asked, limit)):  # which reads no further than it must
         if len(ids) > limit:
             raise ValueError(
-                f"Question {index} is over the limit of {limit} pieces in a row. Shorten it or raise "
+                f"Question {index} is over the limit of {limit} tokens in a window. Shorten it or raise "
                 "`max_length`, and pass questions before passages."
             )
     distinct = list(dict.fromkeys(texts))  # many questions share a passage
@@ -260,7 +274,7 @@ def _windows(
     for index, question in enumerate(tokenizer.tokenize(asked)):
         if (room := limit - tokenizer._num_special(2) - len(question)) < 1:
             raise ValueError(
-                f"Question {index} takes {len(question)} pieces, leaving the passage no room in a row of "
+                f"Question {index} takes {len(question)} tokens, leaving the passage no room in a window of "
                 f"{limit}. Shorten it or raise `max_length`, and pass questions before passages."
             )
         passage = pieces_of[texts[index]]
@@ -271,7 +285,7 @@ def _windows(
 
 
 def _answer_pieces(index: int, answer: Any, passage: str, pieces: Pieces) -> tuple[int, int] | None:
-    """The first and the last piece that an answer's characters touch."""
+    """The first and the last token that an answer's characters touch."""
     if answer is None:
         return None
     ends = list(answer) if isinstance(answer, Iterable) else []

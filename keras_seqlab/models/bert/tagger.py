@@ -27,7 +27,7 @@ from keras_seqlab.models.bert.checkpoints.files import Checkpoint
 from keras_seqlab.models.bert.encoder import BertEncoder
 from keras_seqlab.models.bert.task import BertTask
 
-_HEAD_RATE_FACTOR = 30  # about 1e-3, the usual rate of Adam for layers that start from nothing
+_HEAD_RATE_FACTOR = 30  # about 1e-3, Adam's usual learning rate for randomly initialized layers
 _NO_CLASS_WEIGHT = (
     "`class_weight` weighs each word, but a CRF scores the tags of a sentence together. Give the sentences a "
     "`sample_weight`, or make the tagger without `crf`."
@@ -36,7 +36,10 @@ _NO_CLASS_WEIGHT = (
 
 @dataclasses.dataclass(frozen=True)
 class Entity:
-    """A named thing, found at the characters `start:stop`. `probability` is the mean over its words' tags."""
+    """A named entity of the type `label`, found at the characters `start:stop` of a text.
+
+    `text` is exactly that slice. `probability` is the mean probability of the tags of the entity's words.
+    """
 
     text: str
     label: str
@@ -54,35 +57,43 @@ class _Tagged(NamedTuple):
 
 @register
 class BertTagger(BertTask):
-    """Gives each word a tag: `logits = dense(dropout(sequence_output))`, read at the word's first piece.
+    """Gives each word a tag: `logits = dense(dropout(sequence_output))` at its first subword token.
 
-    The logits carry the mask of those pieces, so a loss or a metric sees one step a word. With both options,
-    it is the tagger of Lample et al. (2016) on BERT's vectors, and its layers step from word to word:
+    The logits carry the mask of those tokens, so a loss or a metric sees one time step for each word. With
+    `recurrent` and `crf`, this is the tagger of Lample et al. (2016) on BERT's vectors. Both layers step from
+    word to word, and skip special tokens and the later subword tokens of a word:
 
         potentials = crf(dense(dropout(recurrent(dropout(sequence_output)))))
 
-    `compile()` supplies an optimizer for fine-tuning, the cross-entropy or the CRF's loss, and the accuracy
-    over words. With either option, that optimizer trains the layers above the encoder 30 times as fast.
+    `compile()` supplies `BertAdam` at a learning rate of 3e-5, the cross-entropy or the CRF's loss, and the
+    accuracy over words. With `recurrent` or `crf`, the layers above the encoder get 30 times that learning
+    rate. Those two layers train in full under LoRA, and `quantize` leaves them as they are.
+
+    If a checkpoint is already a tagger, `from_pretrained` keeps its head with `crf=True`. With `recurrent` it
+    keeps only the labels, and warns that the head is randomly initialized.
 
     Args:
         encoder: A `BertEncoder`.
-        num_tags: The number of tags. `labels` can stand in for it.
+        num_tags: The number of tags. It can be left out if `labels` is given.
         labels: The tags' names in order of id.
-        head_dropout: The rate before the head. By default, the encoder's.
-        word_habits: How the training text was cut into words, for `find_entities` to cut raw text alike.
-            `make_dataset` adds what it sees, and it is saved with the model.
-        recurrent: A recurrent layer with `return_sequences=True`, or a `keras.Sequential` of them.
+        head_dropout: The dropout rate before the head. By default, the encoder's.
+        word_habits: A record of how the training text was split into words, which `find_entities` follows on
+            raw text. `make_dataset` fills it in, and both `save` and `save_pretrained` keep it.
+        recurrent: A recurrent layer of this library, or Keras's `LSTM`, `GRU`, `SimpleRNN` or
+            `Bidirectional`, with `return_sequences=True`. It may also be a `keras.Sequential` of these and of
+            `Dropout`, `Dense` and `LayerNormalization` layers.
         crf: Whether a `ksl.layers.CRF` scores the tags of a sentence together.
-        allowed_transitions: For the CRF: booleans as that layer takes them, or None to allow all. By default,
-            the rules of the labels' scheme if they are entity tags, as in BIO or BIOES.
+        allowed_transitions: The CRF's rules, as booleans in the form that `ksl.layers.CRF` takes. By default,
+            the rules of the labels' scheme if they are entity tags, as in BIO or BIOES. None allows every
+            sequence of tags, which data in IOB1 needs.
 
     Call arguments:
-        inputs: The encoder's dictionary, and `word_mask`, (batch, time), true at each word's first piece.
-            Without it, every real token is tagged, which `recurrent` and `crf` refuse.
+        inputs: The encoder's dictionary, and `word_mask`, (batch, time), which is true at each word's first
+            subword token. Without it, every non-padding token is tagged. `recurrent` and `crf` require it.
 
     Returns:
         Logits, (batch, time, tags), which are zero outside their mask. With `crf`, the compact potentials of
-        `ksl.layers.CRF`, which `ksl.decoding.viterbi` decodes.
+        `ksl.layers.CRF`, which `ksl.decoding.viterbi` and `tag_probabilities` read without a mask.
 
     Example:
         >>> tokenizer = ksl.data.WordPieceTokenizer("[PAD] [UNK] [CLS] [SEP] [MASK] cat ##s purr".split())
@@ -148,9 +159,9 @@ class BertTagger(BertTask):
         x = self._dropout(self._encode_tokens(tokens, training), training=training)
         if self._links_words and ("word_mask" not in inputs or "example_ids" in inputs):
             raise ValueError(
-                "A tagger with `recurrent` or `crf` steps through the words of one sentence a row, so it "
-                "needs 'word_mask', true at each word's first piece, and takes no 'example_ids'. Received "
-                f"the keys {list(inputs)}. `make_dataset` makes such inputs, and `tag` takes words."
+                "A tagger with `recurrent` or `crf` steps through the words of one sentence at a time, so it "
+                "needs 'word_mask', true at each word's first subword token, and takes no 'example_ids'. "
+                f"Received the keys {list(inputs)}. Make the inputs with `make_dataset`, or call `tag`."
             )
         words = _real(inputs, "word_mask")
         if self._has_recurrent:
@@ -178,16 +189,29 @@ class BertTagger(BertTask):
         sample_weight: Iterable[float | Iterable[float]] | None = None,
         **options: Any,
     ) -> BucketedDataset:
-        """Batches for `fit`, `evaluate` and `ksl.callbacks.LabellingMetrics`, grouped by length.
+        """Returns a `BucketedDataset` for `fit`, `evaluate` and `ksl.callbacks.LabellingMetrics`.
 
-        A sentence longer than a row becomes several rows, in order, and each word counts in one of them.
+        A batch holds the tokenizer's three arrays and `word_mask`. Its targets are (batch, time), and only
+        those under that mask count. With a CRF, tags that break its rules raise an error that names the
+        sentence.
+
+        A sentence of over `max_length` tokens becomes several overlapping windows, and each word counts in
+        one of them. A CRF's loss scores each window separately, and lets it begin or end inside an entity.
+        `LabellingMetrics` and the dataset's `predict` join the windows again, so
+        `decode=ksl.decoding.viterbi` covers the whole sentence.
+
+        If there are such windows, a tagger with `recurrent` or `crf` gets three more inputs. `context_mask`
+        lets the recurrent layer read all the words of a window, and `cut_before` and `cut_after` tell the CRF
+        where the sentence continues.
 
         Args:
             sentences, tokenizer, max_length, overlap: As in `tag`.
             tags: A name or id for each word, or None for a dataset to `predict` on.
-            sample_weight: For each sentence a number, or a number for each of its words. A CRF takes
-                neither the second form nor `class_weight`.
-            **options: For `BucketedDataset`, such as `batch_size`, and `class_weight` by name or id.
+            sample_weight: For each sentence, one number or a number for each of its words. A CRF takes only
+                the first form.
+            **options: Passed to `BucketedDataset`, such as `batch_size`. Without a CRF, `class_weight={"O":
+                0.2}` weighs each word by its tag's name or id. `fit` takes it too, with this dataset or with
+                arrays. With arrays, the part that `validation_split` holds out is weighted as well.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
         listed = [strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]
@@ -221,7 +245,7 @@ class BertTagger(BertTask):
             if len(ids[index]) != len(pieces.first_pieces):
                 raise ValueError(
                     f"Sentence {index} has {len(pieces.first_pieces)} words and {len(ids[index])} tags. Give "
-                    "one tag a word."
+                    "one tag for each word."
                 )
         if self._has_crf:
             tagger_layers.check_legal(self.crf, self.labels, ids)
@@ -236,17 +260,18 @@ class BertTagger(BertTask):
         overlap: int | None = None,
         batch_size: int = 32,
     ) -> list[list[str]]:
-        """One tag for each word of each sentence.
+        """Returns one tag for each word of each sentence, even for an empty or invisible word.
 
-        A sentence longer than a row goes through overlapping windows, and each word takes its tag from the
-        window in which it has the most context. A CRF then finds the best tags for the whole sentence.
+        A sentence of over `max_length` tokens is read in overlapping windows, and each word takes its tag
+        from the window in which it has the most context. A CRF then finds the best tags for the whole
+        sentence.
 
         Args:
-            sentences: Lists of words.
+            sentences: A list of sentences, each a list of words.
             tokenizer: The model's tokenizer.
-            max_length: The most tokens in a window. By default, the model's positions.
-            overlap: The pieces that neighbouring windows share. By default half a window, and at most 128.
-            batch_size: Windows that run together.
+            max_length: The most tokens in a window. By default, the encoder's `max_sequence_length`.
+            overlap: How many tokens neighbouring windows share. By default half a window, and at most 128.
+            batch_size: How many windows run together.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
         found = self._tagged(tokenizer.tokenize_words(sentences), tokenizer, limit, overlap, batch_size)
@@ -262,15 +287,35 @@ class BertTagger(BertTask):
         overlap: int | None = None,
         batch_size: int = 32,
     ) -> Any:
-        """The `Entity`s of a string, in order. For several strings, a list with those of each.
+        """Returns a list of each `Entity` in a string, in order. For several strings, a list of such lists.
 
-        The labels must be entity tags: "O", and names such as "B-person", or bare types. They are joined as
-        `ksl.metrics.entities` joins them. Under a CRF, a tag's probability is its marginal.
+        The labels must be entity tags, such as "O" and "B-person". They are joined into entities as in
+        `ksl.metrics.entities`, and a bare type such as "PER" counts as "I-PER". An entity may span windows.
+        With a CRF, a tag's probability is its marginal probability. A typed `[SEP]` or `[MASK]` is read as
+        ordinary text.
+
+        Words end at white space and punctuation, and between the tokens of Korean and of scripts without
+        spaces. Where the training words differed from that, as `word_habits` records, the text is split as
+        they were:
+
+        - After training on "Rolls-Royce", "O'Brien", "@user" or a URL, a word of that entity type continues
+          through the same marks. A final comma or full stop stays outside it, except in initials such as
+          "U.S.".
+        - After training on "C++", "Yahoo!" or "Inc.", exactly those words keep their final marks. The model's
+          configuration lists them.
+        - If no place in the training data had a hyphen or a slash, "Paris-London" and "Paris/London" are two
+          places.
+        - After training on single characters, the text is read one character at a time. That includes spaces
+          if they were training words.
+        - After training on whole Korean words, a word keeps its particle.
+        - After training on Korean morphemes, or on whole words of Chinese, Japanese or Thai, pass the same
+          segmenter as `split`. Without it there is a warning.
 
         Args:
-            texts: A string, or several.
-            split: A function from a text to its words, such as the segmenter of the training text. By
-                default words end at white space and punctuation, except where `word_habits` say otherwise.
+            texts: A string, or a list of strings.
+            split: A function from a text to its words, which replaces all the rules above. Use it also for a
+                model that was trained elsewhere or on plain arrays, which has no `word_habits`, and where a
+                hyphen both joins and separates names of one type.
             tokenizer, max_length, overlap, batch_size: As in `tag`.
         """
         tags = _tags.parse(self.labels, bare_types=True)
@@ -324,7 +369,7 @@ class BertTagger(BertTask):
 
     @contextlib.contextmanager
     def _class_weighted(self, class_weight: Any, arguments: Config) -> Iterator[Config]:
-        """Keras would give a whole row the weight of the position of its largest tag."""
+        """Keras would give a whole sequence the weight of the position of its largest tag."""
         if self._has_crf:
             raise ValueError(_NO_CLASS_WEIGHT)
         weights = _class_weights.by_id(class_weight, self.labels, self.num_tags)
@@ -347,9 +392,10 @@ class BertTagger(BertTask):
             )
 
     def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`. The optimizer, loss and metrics that you leave out suit this model.
+        """As `keras.Model.compile`, with defaults for the optimizer, the loss and the metrics.
 
-        Those that you give are made to expect logits, or with a CRF are refused unless they take potentials.
+        Losses and metrics that you pass are adapted to logits, as in `BertClassifier.compile`. With a CRF the
+        model returns potentials, so one that expects logits raises an error.
         """
         super().compile(optimizer, loss, *args, **kwargs)
         if type(self).call is BertTagger.call:  # a user's own may return anything
@@ -409,7 +455,7 @@ class BertTagger(BertTask):
         if options.get("recurrent") is not None and labelled._stored(cls._kind, checkpoint):
             warnings.warn(
                 f"The head of '{checkpoint.source}' reads the encoder, and this tagger's reads `recurrent`, "
-                "so it starts fresh. Train the tagger, or leave `recurrent` out to keep that head.",
+                "so it is randomly initialized. Train the tagger, or omit `recurrent` to keep that head.",
                 stacklevel=4,
             )
             habits = ()

@@ -1,4 +1,4 @@
-"""The layers that a tagger may run over its words: a recurrent one and a CRF, and what each refuses."""
+"""The layers that a tagger may run over its words: a recurrent one and a CRF, with their checks."""
 
 import warnings
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ def build_recurrent(recurrent: Any, width: int) -> int:
 
 
 def run_recurrent(recurrent: keras.Layer, vectors: Tensor, words: Tensor, training: bool) -> Tensor:
-    """Each layer of a stack is handed the mask, since a stock layer may not pass it on."""
+    """Each layer of a stack is handed the mask, since a built-in Keras layer may not pass it on."""
     for layer in _stack(recurrent):
         options = {"mask": words} if isinstance(layer, _RECURRENT) else {}
         vectors = layer(vectors, training=training, **options)
@@ -112,7 +112,7 @@ def check_legal(crf: CRF, labels: Sequence[str], sentences: list[list[int]]) -> 
     """Refuses tags that the CRF forbids, for which compiled code could only give a loss of NaN."""
     if crf.allowed_transitions is None:
         return
-    names = [*map(repr, labels), "its edge"]
+    names = [*map(repr, labels), "the sentence boundary"]
     for index, ids in enumerate(sentences):
         path = [len(labels), *ids, len(labels)]
         if ids and not (allowed := crf.allowed_transitions[path[:-1], path[1:]]).all():
@@ -149,11 +149,11 @@ def _is_stock(thing: Any) -> bool:
 
 
 class WindowCRF(CRF):
-    """A compact CRF whose rows may be parts of a sentence, and so may begin or end inside an entity.
+    """A compact CRF whose inputs may be windows of a sentence, and so may begin or end inside an entity.
 
-    `cut_before` and `cut_after`, (batch, time), mark the words whose neighbour lies in another row. The start
-    and end scores, and their rules, do not hold there. So they go into the scores of the sentence's true
-    first and last words, and the rows of one sentence can be joined by `_compact.join_rows`.
+    `cut_before` and `cut_after`, (batch, time), mark the words whose neighbour is in another window. The
+    start and end scores, and their rules, do not hold there. So they go into the scores of the sentence's
+    true first and last words, and the windows of one sentence can be joined by `_compact.join_rows`.
     """
 
     def call(  # type: ignore[override]

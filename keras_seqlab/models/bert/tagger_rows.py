@@ -1,4 +1,4 @@
-"""Sentences as a tagger's rows, several for a long one, and the way back from rows to words."""
+"""Turns sentences into a tagger's input sequences (`Row`s), several for a long one, and back into words."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from keras_seqlab.data._checks import brief
 from keras_seqlab.data.tokenizers.base import Tokenizer
 from keras_seqlab.models.bert import rows
 
-# What a row says of the rest of its sentence: the first pieces of the words that it holds but does not tag,
+# What a row says of the rest of its sentence: the first tokens of the words that it holds but does not tag,
 # and its own first and last word if the sentence goes on beyond them.
 NEIGHBOUR_KEYS = ("context_mask", "cut_before", "cut_after")
 
@@ -26,7 +26,7 @@ class Windows:
     words: list[slice]
 
     def spread(self, values: list, dtype: str) -> list[np.ndarray]:
-        """For each row, its words' values at their first pieces."""
+        """For each row, its words' values at their first subword tokens."""
         found = [np.zeros(len(row["word_mask"]), dtype) for row in self.inputs]
         for spread, row, sentence, words in zip(found, self.inputs, self.sentences, self.words, strict=True):
             spread[row["word_mask"]] = values[sentence][words]

@@ -25,7 +25,7 @@ class BertTask(Model):
 
     _kind: str  # its head in an architecture's table
     loading_report: LoadingReport | None = None
-    """After `from_pretrained`, the names of the `fresh` and the `unused` weights."""
+    """After `from_pretrained`, a `LoadingReport` of the weights that were missing or unused."""
 
     from_pretrained = classmethod(pretrained.from_pretrained)  # type: ignore[var-annotated]
     save_pretrained = pretrained.save_pretrained
@@ -101,7 +101,7 @@ class BertTask(Model):
         return head
 
     def _compile_defaults(self) -> Config:
-        # The middle of the rates that Devlin et al. suggest for fine-tuning.
+        # The middle of the learning rates that Devlin et al. suggest for fine-tuning.
         return {"optimizer": BertAdam(3e-5, bias_correction=True)}
 
     def get_config(self) -> Config:

@@ -1,7 +1,7 @@
 """The words of raw text, as a model knows them.
 
-A tagger learns at the first piece of each word, and what it says elsewhere means nothing. So raw text has to
-be cut as the training words were, and `habits_of` notes how that was. A habit is one of:
+A tagger learns at the first subword token ("piece") of each word, and its output elsewhere means nothing.
+So raw text has to be split as the training words were, which `habits_of` records. A habit is one of:
 
     "alone hangul"    a character of this kind was a word by itself
     "run hangul"      one continued a word

@@ -70,7 +70,7 @@ class Checkpoint:
         if self.shapes.get(name, needed) != needed:
             raise ValueError(
                 f"'{self.source}' stores {self.stored_name(name)} in the shape {self.shapes[name]}, but the "
-                f"model needs {needed}. Unless you overruled a size, config.json and the weights come from "
+                f"model needs {needed}. Unless you overrode a size, config.json and the weights come from "
                 "different models: download or save them again."
             )
 
@@ -116,7 +116,7 @@ def write(
 
 
 def _write_json(path: Path, content: Config) -> None:
-    text = json.dumps(content, indent=2, default=float)  # a rate may be a NumPy number
+    text = json.dumps(content, indent=2, default=float)  # a dropout rate may be a NumPy number
     path.write_text(text + "\n", encoding="utf-8", newline="\n")
 
 

@@ -32,18 +32,46 @@ def from_pretrained(
     local_files_only: bool = False,
     **options: Any,
 ) -> _Model:
-    """Loads a model from a folder or from the Hugging Face Hub, with this class's head if it has one.
+    """Loads a model from a folder or the Hugging Face Hub, with this class's head if the checkpoint has one.
 
-    It may be a BERT, DistilBERT, RoBERTa, XLM-RoBERTa, ELECTRA, MPNet or ModernBERT.
-    A warning lists the weights that start fresh or go unused, and `loading_report` keeps them.
+    The checkpoint may be a BERT, DistilBERT, RoBERTa, XLM-RoBERTa, ELECTRA, MPNet or ModernBERT. Its sizes,
+    dropout rates, activation, epsilon and label names are kept. The weights follow Keras's dtype policy,
+    whatever the file holds.
+
+    It reads config.json with model.safetensors or its shards, in float32, float16 or bfloat16. Normalization
+    weights may be named `gamma` and `beta`, and a prefix such as `bert.` is optional. Nothing is unpickled,
+    and no code from the checkpoint runs. One that comes with code loads as its plain architecture, with a
+    warning. A truncated file, a missing shard, or a shape that contradicts config.json raises an error, and
+    the sizes are checked before the model is built.
+
+    A warning lists the weights that are randomly initialized or unused, and `loading_report` keeps their
+    names. `transformers` saves no pooler with a tagger, a span model or an MLM head alone, so the pooler is
+    listed for those, although their outputs do not depend on it. ELECTRA's replaced-token head is never used.
+
+    For a classifier or a tagger, the labels that you pass decide what happens to the head:
+
+    - With no labels, or the same number of classes, the head and its labels are kept. If the checkpoint has
+      no head, a new one has two classes by default.
+    - With the checkpoint's labels in another order, the head is kept and reordered to match.
+    - With as many labels under other names, the head is kept and renamed. There is a warning unless its names
+      were "LABEL_0" and so on.
+    - With another number of labels, the head is randomly initialized. The same holds if you load a tagger as
+      a classifier, or the reverse.
+
+    A file on the Hub counts as absent only after a 404, which the cache remembers. An unknown name or
+    revision raises an error. For a file that the cache knows nothing about, a 429, a 5xx or a timeout raises
+    a `ConnectionError`. So does being offline, for config.json, the weights, the vocabulary and
+    tokenizer_config.json. The last gives only a warning if config.json is cached, as it is after a download
+    of the whole model. Offline, the tokenizer's other files, which few models have, count as absent.
 
     Args:
         name_or_folder: A folder, or a name such as "google-bert/bert-base-uncased".
         revision: A branch, tag or commit on the Hub.
-        subfolder: Where the files lie within the folder or the model.
-        token, cache_dir, local_files_only: As in `huggingface_hub.hf_hub_download`.
+        subfolder: Where the files are within the folder or the Hub repository.
+        token, cache_dir, local_files_only: As in `huggingface_hub.hf_hub_download`. They have no effect for a
+            local folder.
         **options: This class's own arguments, such as `labels`, and the encoder's `dropout`,
-            `attention_dropout` and `dtype`. They overrule the checkpoint's.
+            `attention_dropout` and `dtype`. They override the checkpoint's.
 
     Example:
         >>> ksl.models.BertEncoder(20, 1, 2, 8, 16).save_pretrained("bert")
@@ -69,8 +97,8 @@ def from_pretrained(
     if not table.heads["classifier"].reads_pooler:
         idle = ()  # no later task would read it either
     findings = {
-        "These weights start fresh, so train the model before you rely on them": needed,
-        "These weights start fresh, but this model's outputs do not depend on them": idle,
+        "These weights are randomly initialized, so train the model before you rely on them": needed,
+        "These weights are randomly initialized, but this model's outputs do not depend on them": idle,
         "These weights of the checkpoint go unused": report.unused,
     }
     if lines := [f"{finding}: {_listed(names)}." for finding, names in findings.items() if names]:
@@ -81,7 +109,12 @@ def from_pretrained(
 def save_pretrained(self: Any, folder: PathLike, *, tokenizer: Tokenizer | None = None) -> None:
     """Writes a checkpoint that `from_pretrained` and `transformers` open, in float32, with LoRA merged.
 
-    If it fails, `folder` stays as it was. To keep the optimizer too, use `save`.
+    If it fails, `folder` stays as it was. To keep the optimizer too, or to save a quantized model, use
+    `save`.
+
+    The architecture stays the same. An encoder's pooler is always written, so that the checkpoint can later
+    train a classifier. `transformers` reports it as unexpected where its own class has none, which is
+    harmless. The two unused position embeddings of RoBERTa, XLM-RoBERTa and MPNet are written as zeros.
 
     Args:
         folder: Where to write. Other files in it are kept.

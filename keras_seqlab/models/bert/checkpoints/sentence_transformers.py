@@ -114,7 +114,8 @@ def tokenizer_limit(source: Source) -> int | None:
     config = read_json(source.find("tokenizer_config.json"))
     if config.get("truncation_side", "right") != "right":
         raise ValueError(
-            f"'{source}' cuts the start of a long text, and we its end. Choose another checkpoint."
+            f"'{source}' cuts the start of a long text, but this library can only cut its end. Choose "
+            "another checkpoint."
         )
     limit = config.get("model_max_length")
     return int(limit) if isinstance(limit, int | float) and limit < 2**31 else None  # 1e30 stands for none
@@ -128,7 +129,7 @@ def load_projection(path: Path, layer: Any) -> None:
     shapes, needed = ({name: each.shape for name, each in side.items()} for side in (stored, slots))
     if shapes != needed or any(values.dtype.kind in "biu" for values in stored.values()):
         raise ValueError(
-            f"'{path}' stores {shapes}, but the projection needs floats in {needed}. If you overruled "
+            f"'{path}' stores {shapes}, but the projection needs floats in {needed}. If you overrode "
             "`pooling`, pass `projections` too. Otherwise download or save the checkpoint again."
         )
     for name, slot in slots.items():

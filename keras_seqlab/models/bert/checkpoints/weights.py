@@ -28,10 +28,10 @@ _MOST_GROWTH = 4
 
 @dataclasses.dataclass(frozen=True)
 class LoadingReport:
-    """What `from_pretrained` could not pair up, by the names that `transformers` uses.
+    """The weights that `from_pretrained` could not match, under the names that `transformers` uses.
 
     Attributes:
-        fresh: The model's weights that the checkpoint did not supply.
+        fresh: The model's weights that the checkpoint did not supply, which are randomly initialized.
         unused: The checkpoint's tensors that the model did not take.
     """
 
@@ -153,7 +153,7 @@ def check_sizes(checkpoint: Checkpoint, stored: Config, options: Config) -> None
     checkpoint.check_shape(
         f"{first_block}{name}.weight", (inner * [*table.block.values()].count(name), width)
     )
-    # Tensors that the file lacks start fresh, so no shape speaks against their sizes.
+    # Tensors that the file lacks are randomly initialized, so no stored shape bounds their sizes.
     needed = narrow * sum(heights.values()) + width * layers * (4 * width + 2 * inner)
     held = sum(map(math.prod, checkpoint.shapes.values()))
     if needed > _MOST_GROWTH * held and options.keys().isdisjoint((*_SIZES, "num_segments")):
