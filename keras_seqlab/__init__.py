@@ -18,7 +18,7 @@ from keras_seqlab import (
     solvers,
 )
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "callbacks",
     "data",

@@ -66,6 +66,18 @@ def transformer_layers():
     )
 
 
+def rotary_layers():
+    attention = layers.MultiHeadAttention(2, 4, rotary=True, rotary_base=50.0)
+    options = {"gated": True, "rotary": True, "normalize_first": True, "use_bias": False}
+    decoder = layers.TransformerDecoder(3, 2, **options)
+    return side_by_side(
+        optimizers.BertMuon(momentum=0.9),
+        attention=lambda x: attention(x, x),
+        encoder=layers.TransformerEncoder(3, 2, sliding_window=2, use_attention_norm=False, **options),
+        decoder=lambda x: decoder(x, x),
+    )
+
+
 def labeller(loss, *parts):
     model = keras.Sequential([keras.Input((None, 4)), keras.layers.Masking(), *parts])
     model.compile(optimizers.BertAdam(), loss)
@@ -141,6 +153,7 @@ def recurrent_seq2seq():
 MODELS = {
     "recurrent_layers": recurrent_layers,
     "transformer_layers": transformer_layers,
+    "rotary_layers": rotary_layers,
     "crf_tagger": crf_tagger,
     "compact_crf_tagger": compact_crf_tagger,
     "ctc_labeller": lambda: labeller(ksl.losses.CTC(), layers.Subsample(2), keras.layers.Dense(4)),
@@ -210,13 +223,30 @@ def resumable_run(*, folder=None, callbacks=()):
     return model.get_weights()
 
 
+def resumable_muon(*, folder=None, callbacks=(), weights=None):
+    """The faster recipe, whose short sequences end after the interruption. Returns the outputs after it."""
+    corpus = ksl.data.Corpus.from_texts(["The cat sat. Unbelievably, the cat sat. " * 3] * 8)
+    tokenizer = ksl.data.WordPieceTokenizer([*PIECES.split(), ","])
+    options = {"sequence_length": 32, "batch_size": 2, "short_first": 3, "verbose": False}
+    data = ksl.data.PretrainingDataset(corpus, tokenizer, **options)
+    encoder = models.BertEncoder(13, 1, 2, 4, 3, max_sequence_length=32, architecture="modernbert", dropout=0)
+    optimizer = optimizers.bert_optimizer(0.01, total_steps=10, muon=True)
+    return _pretrain(encoder, optimizer, data, folder, callbacks, weights)
+
+
 def resumable_bert(*, folder=None, callbacks=(), weights=None):
     """Its dropout has seeds, and is too rare to happen. Returns the outputs after an epoch."""
     corpus = ksl.data.Corpus.from_texts(["The cat sat. Unbelievably, the cat sat.", "The cat. Sat."] * 3)
     tokenizer = ksl.data.WordPieceTokenizer([*PIECES.split(), ","])
     data = ksl.data.PretrainingDataset(corpus, tokenizer, sequence_length=12, batch_size=2, verbose=False)
-    model = models.BertPretrainer(models.BertEncoder(13, 1, 2, 4, 3, max_sequence_length=12, dropout=1e-9))
-    model.compile(optimizers.bert_optimizer(0.01, total_steps=10))
+    encoder = models.BertEncoder(13, 1, 2, 4, 3, max_sequence_length=12, dropout=1e-9)
+    optimizer = optimizers.bert_optimizer(0.01, total_steps=10)
+    return _pretrain(encoder, optimizer, data, folder, callbacks, weights)
+
+
+def _pretrain(encoder, optimizer, data, folder, callbacks, weights):
+    model = models.BertPretrainer(encoder)
+    model.compile(optimizer)
     if weights:
         weights(model)
     resume = [ksl.callbacks.Resume(folder, data, every=1)] if folder else []
@@ -224,6 +254,25 @@ def resumable_bert(*, folder=None, callbacks=(), weights=None):
     return keras.tree.flatten(model.predict_on_batch(BATCH))
 
 
+RUNS = {"run": resumable_run, "bert_run": resumable_bert, "muon_run": resumable_muon}
+
+
 def vocabulary_ids(vocabulary):
     words = [["The", "the", "Café.", "图书馆", "Rex"]]
     return [*vocabulary.encode_words(words), *vocabulary.encode_characters(words, width=5)]
+
+
+def translations(model, tokenizer):
+    """Both calls check that this is the tokenizer which the model was made for."""
+    x, *_ = model.make_dataset(["The cat sat."], ["Rain fell."], tokenizer=tokenizer)[0]
+    text = model.translate("The cat sat.", tokenizer, max_length=4)
+    return [model.predict_on_batch(x)[0, :2, :8], np.array([*text.encode()])]
+
+
+def table_batches(folder):
+    """Makes or opens the cache of a table, with byte-level tokens. Returns a batch."""
+    corpus = ksl.data.Corpus(folder / "texts.csv", language="de")
+    options = {"cache": folder / "cache", "verbose": False}
+    tokenizer = ksl.data.Tokenizer.train(corpus, vocabulary_size=280, **options)
+    data = ksl.data.PretrainingDataset(corpus, tokenizer, sequence_length=24, whole_words=True, **options)
+    return [data.token_counts, data[0][0]["token_ids"]]

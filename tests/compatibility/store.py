@@ -44,6 +44,35 @@ def store_tokenizer(path):
     return keras.tree.flatten(tokenizer(SENTENCES, SENTENCES[::-1]))
 
 
+def store_translator(path):
+    corpus = ksl.data.Corpus.from_texts([objects.TEXT])
+    tokenizer = ksl.data.Tokenizer.train(corpus, vocabulary_size=280, verbose=False)
+    sizes = {"num_layers": 1, "num_heads": 2, "hidden_dim": 4, "intermediate_dim": 3}
+    model = ksl.models.Transformer.from_tokenizer(tokenizer, **sizes)
+    randomize(model)
+    tokenizer.save_pretrained(path)
+    model.save(path / "model.keras")
+    return objects.translations(model, tokenizer)
+
+
+def store_byte_level_tokenizer(path):
+    corpus = ksl.data.Corpus.from_texts([objects.TEXT])
+    tokenizer = ksl.data.Tokenizer.train(corpus, vocabulary_size=280, lowercase=True, verbose=False)
+    tokenizer.save_pretrained(path)
+    return keras.tree.flatten(tokenizer(SENTENCES, SENTENCES[::-1]))
+
+
+def store_table_cache(path):
+    path.mkdir()
+    table = 'id,text\n1,"Am 3. Mai regnete es. Die Katze schlief, lange."\n2,Es war kalt. Das Café schloss.\n'
+    (path / "texts.csv").write_bytes(table.encode())
+    batches = objects.table_batches(path)
+    for entry in (path / "cache").iterdir():
+        if entry.is_file():  # locks belong to this machine
+            entry.unlink()
+    return batches
+
+
 def store_vocabulary(path):
     vocabulary = ksl.data.Vocabulary([objects.TEXT.split()], lowercase=True)
     vocabulary.save(path / "words.json")
@@ -61,17 +90,22 @@ def store_run(path):
 
 
 def store_bert_run(path):
-    objects.resumable_bert(folder=path, callbacks=[StopInMidEpoch()], weights=randomize)
-    return objects.resumable_bert(weights=randomize)
+    run = objects.RUNS[path.name]
+    run(folder=path, callbacks=[StopInMidEpoch()], weights=randomize)
+    return run(weights=randomize)
 
 
 WRITERS = {
     **dict.fromkeys(objects.MODELS, store_model),
     **{f"checkpoint_{name}": store_checkpoint for name in objects.MODELS if name.startswith("bert_")},
     "tokenizer": store_tokenizer,
+    "byte_level_tokenizer": store_byte_level_tokenizer,
+    "translator": store_translator,
+    "table_cache": store_table_cache,
     "vocabulary": store_vocabulary,
     "run": store_run,
     "bert_run": store_bert_run,
+    "muon_run": store_bert_run,
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What each release stored still opens, whole, and gives the results that it gave then.
 
-The corpus cache among those files is opened in `tests/data/test_cache.py`.
+The corpus cache of the first release is opened in `tests/data/test_cache.py`.
 """
 
 import json
@@ -76,6 +76,36 @@ def test_a_tokenizer(path):
     assert_results(keras.tree.flatten(tokenizer(SENTENCES, SENTENCES[::-1])), path)
 
 
+@each("byte_level_tokenizer")
+def test_a_byte_level_tokenizer(path):
+    tokenizer = ksl.data.Tokenizer.from_pretrained(path)
+    assert_results(keras.tree.flatten(tokenizer(SENTENCES, SENTENCES[::-1])), path)
+
+
+@each("translator")
+@pytest.mark.filterwarnings("ignore:.*translations were cut")  # its weights are random
+def test_a_translator_still_knows_its_tokenizer(path):
+    model = keras.saving.load_model(path / "model.keras")
+    assert_results(objects.translations(model, ksl.data.Tokenizer.from_pretrained(path)), path)
+    other = ksl.data.Tokenizer.from_pretrained(path.with_name("byte_level_tokenizer"))
+    with pytest.raises(ValueError, match="other tokens"):
+        objects.translations(model, other)
+
+
+@each("table_cache")
+def test_a_cache_opens_and_the_rules_still_give_it(path, tmp_path):
+    def arrays(folder):
+        files = folder.glob("cache/*/*.bin")
+        return {(f.parent.name, f.name): f.read_bytes() for f in files if "files-" not in f.parent.name}
+
+    kept = shutil.copytree(path, tmp_path / "kept")
+    rebuilt = shutil.copytree(path, tmp_path / "rebuilt", ignore=shutil.ignore_patterns("cache"))
+    for folder in (kept, rebuilt):
+        assert_results(objects.table_batches(folder), path)
+        assert arrays(folder) == arrays(path)
+    assert any(entry.startswith("merges-") for entry, _ in arrays(path))
+
+
 @each("vocabulary")
 def test_a_vocabulary(path):
     assert_results(objects.vocabulary_ids(ksl.data.Vocabulary.load(path / "words.json")), path)
@@ -84,6 +114,5 @@ def test_a_vocabulary(path):
 @each("*run")
 @pytest.mark.filterwarnings("ignore:.*change of machinery")  # it was begun on one of the backends
 def test_a_run_goes_on(path, tmp_path, capsys):
-    run = {"run": objects.resumable_run, "bert_run": objects.resumable_bert}[path.name]
-    assert_results(run(folder=shutil.copytree(path, tmp_path / "run")), path)
+    assert_results(objects.RUNS[path.name](folder=shutil.copytree(path, tmp_path / "run")), path)
     assert "at epoch 1, after step 1" in capsys.readouterr().out
