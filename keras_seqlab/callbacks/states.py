@@ -14,11 +14,11 @@ class ResetStates(keras.callbacks.Callback):
     """Resets every stateful layer where new sequences begin, for truncated backpropagation through time.
 
     It resets before each epoch, and before each validation, `evaluate` or `predict` that it is passed to.
-    Train with `shuffle=False`, so that each row continues the same row of the batch before.
+    Train with `shuffle=False`, so that each batch element continues the same element of the previous batch.
 
     Args:
-        every: The number of batches that one sequence was cut into, if an epoch holds several sequences
-            in each row. It resets before batches 0, `every`, `2·every`, and so on.
+        every: The number of chunks that each sequence was cut into. Pass it if new sequences begin in the
+            middle of an epoch. The callback then resets before batches 0, `every`, `2·every`, and so on.
 
     Example:
         >>> inputs = keras.Input(batch_shape=(2, 5, 3))

@@ -60,7 +60,7 @@ def is_known(call: Call) -> bool:
 
 
 def fault_of_call(call: Call, leading: int) -> str | None:
-    """How a known call may mix entries along its tensors' `leading` axes: rows, or rows and steps."""
+    """How a known call may mix entries along its tensors' `leading` axes: batch, or batch and time."""
     operation, axes = call.operation, _axes_mixed_by(call) or []
     operands = slots_in((call.args, {name: value for name, value in call.kwargs.items() if name != "mask"}))
     rank = max(slot.rank for slot in [*operands, *call.outputs])
@@ -155,8 +155,8 @@ def fault_of_cell(layer: Recurrent, context: Nested = None) -> str | None:
         stateless = stand_in_for(layer, _memory=None)
         cell = stateless._prepare(ops.swapaxes(inputs, 0, 1), None, None, False, given).cell
         if not treats_alone(lambda inputs: layer.project(inputs, cell), inputs, 2, rows_too=given is None):
-            return f"`project` of {described(layer)} reads other steps or rows than its own"
-        if given is not None:  # it has all the rows, so one cannot be tried alone
+            return f"`project` of {described(layer)} reads other steps or sequences than its own"
+        if given is not None:  # it has the whole batch, so one cannot be tried alone
             return None
         projected = tree.map_structure(lambda steps: steps[0], layer.project(inputs, cell))
         state = tuple(
@@ -164,7 +164,7 @@ def fault_of_cell(layer: Recurrent, context: Nested = None) -> str | None:
             for spec in layer._state_specs
         )
         if not treats_alone(lambda pair: layer.step(pair[0], pair[1], cell), (projected, state), 1):
-            return f"`step` of {described(layer)} reads other rows than its own"
+            return f"`step` of {described(layer)} reads other sequences than its own"
     return None
 
 

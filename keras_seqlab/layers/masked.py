@@ -27,24 +27,26 @@ _SUPPORTED = (*CONVOLUTIONS, *_TRANSPOSED, *_MAXIMA, *_AVERAGES, layers.Reshape)
 
 @register
 class Masked(keras.Layer):
-    """Carries a mask through a convolution or a pooling: `y[row] = layer(the real steps of x[row])`.
+    """Carries a mask through a convolution or a pooling: `y[i] = layer(x[i] without its padding)`.
 
-    Each sequence gets what the layer would give it alone, wherever its padding stands and whatever that
-    holds. A layer that keeps the length leaves each step in its place. Otherwise the results stand at the
-    start of the output, and a sequence that is too short for one window has none. Padding outputs zeros. The
-    weights are the wrapped layer's.
+    Each sequence gets the result that the layer would give it alone, with any stride, dilation and padding
+    mode, wherever the sequence's padding is and whatever values it holds. A layer that keeps the length
+    leaves each time step in its place. After any other layer the results come first and the padding last, and
+    a sequence that is too short for one window is all padding. The output is zero at padding. The weights are
+    the wrapped layer's.
 
-    Time is axis 1, so an image comes as (batch, width, height, channels). Its mask has the shape (batch,
-    width, height), as `Masking` gives it and `BatchNormalization` needs it, and a column is real if any of
-    its pixels is. `Masked(Reshape((-1, height * channels)))` then makes a step of each column.
+    Time is axis 1, so pass an image as (batch, width, height, channels). Its mask has the shape (batch,
+    width, height), which `Masking` produces and `BatchNormalization` needs. A column is padding if all its
+    pixels are masked. `Masking` masks zeros, so give the image's background another value.
+    `Masked(Reshape((-1, height * channels)))` then turns each column into one time step.
 
     Args:
-        layer: A 1-D or 2-D convolution of Keras's (plain, separable, depthwise or transposed), a max or
-            average pooling (global too), or a `Reshape` that keeps the time axis.
+        layer: One of Keras's 1-D or 2-D convolutions (plain, separable, depthwise or transposed), a max or
+            average pooling (also a global one), or a `Reshape` that keeps the time axis.
 
     Call arguments:
         inputs: (batch, time, features) or (batch, time, height, channels).
-        mask: (batch, time) or (batch, time, height), true at real steps. By default, that of `inputs`.
+        mask: (batch, time) or (batch, time, height), false at padding. By default, the mask of `inputs`.
 
     Example:
         >>> x = keras.layers.Masking()(np.array([[[1.0], [3.0], [5.0], [0.0]]]))
@@ -108,7 +110,7 @@ class Masked(keras.Layer):
         return pooled[:, *(slice(size, -size) for size in sizes)]
 
     def _aligned(self, inputs: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        """Moves each row to where the layer's windows fall on it as they would on that row alone.
+        """Shifts each sequence so that the layer's windows fall on it as they would if it were alone.
 
         Under "same" the layer pads the front by half of what the last window overhangs, which depends on the
         length. It is least where the stride divides the length, so the batch gets such a length.
@@ -149,7 +151,7 @@ class Masked(keras.Layer):
         return mask
 
     def _of_windows(self, real: Tensor, steps_of_a_span: int) -> Tensor:
-        """The outputs' mask, for rows with their real steps first. Symbolic masks have no length to read."""
+        """The outputs' mask, for sequences with their padding last. Symbolic masks have no length to read."""
         if not isinstance(self.layer, _TRANSPOSED):
             return real[:, self._span - 1 if self.layer.padding == "valid" else 0 :: self._stride]
         real, extra = ops.repeat(real, self._stride, axis=1), steps_of_a_span - self._span * self._stride
@@ -200,7 +202,7 @@ def of_steps(mask: Tensor) -> Tensor:
 
 
 def _leading(mask: Tensor) -> Tensor:
-    """The mask of the same rows with their real steps first."""
+    """The mask of the same sequences with their padding last."""
     lengths = ops.sum(ops.cast(mask, "int32"), axis=1, keepdims=True)
     return ops.less_equal(ops.cumsum(ops.ones_like(mask, dtype="int32"), axis=1, dtype="int32"), lengths)
 
@@ -209,12 +211,13 @@ def _check_supported(layer: Any) -> None:
     if not isinstance(layer, _SUPPORTED):
         raise ValueError(
             "`layer` must be one of Keras's 1-D or 2-D convolutions or poolings, or a `Reshape`. Wrap each "
-            f"on its own. `Dense`, `Dropout` and the norms keep a mask by themselves. Received: {layer!r}"
+            "on its own. `Dense`, `Dropout` and normalization layers keep a mask without it. "
+            f"Received: {layer!r}"
         )
     if getattr(layer, "data_format", None) == "channels_first":
         raise ValueError(
-            f"'{layer.name}' has `data_format='channels_first'`, but a mask is about axis 1. Move time "
-            "there, and use 'channels_last'."
+            f"'{layer.name}' has `data_format='channels_first'`, but `Masked` needs time on axis 1. Move "
+            "time there, and use 'channels_last'."
         )
     if layer.activity_regularizer is not None:
         raise ValueError(

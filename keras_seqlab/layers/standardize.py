@@ -1,4 +1,4 @@
-"""Inputs with mean 0 and deviation 1, measured on real steps."""
+"""Inputs with mean 0 and standard deviation 1, measured without the padding."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,12 +17,13 @@ from keras_seqlab.layers import _remat
 class Standardize(keras.Layer):
     """Standardizes each feature, `y = (x - mean) / deviation`, and outputs zeros at padding.
 
-    `adapt` measures the weights `mean` and `deviation`, each (features,), and training leaves them alone.
-    Until then they are 0 and 1. Unlike in `keras.layers.Normalization`, padding does not count.
+    Call `adapt` to measure the mean and the standard deviation, which are 0 and 1 until then. Unlike
+    `keras.layers.Normalization`, it does not count padding. Both are non-trainable weights of shape
+    (features,), so they are saved with the model.
 
     Call arguments:
         sequences: (batch, time, features).
-        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+        mask: (batch, time), false at padding. By default, the mask that comes with `sequences`.
 
     Returns:
         (batch, time, features).
@@ -48,14 +49,16 @@ class Standardize(keras.Layer):
         self.deviation = self.add_weight(name="deviation", initializer="ones", **fixed)
 
     def adapt(self, sequences: Tensor | Iterable[Tensor], mask: Tensor | None = None) -> None:
-        """Sets `mean` and `deviation` from the real steps. A constant feature gets the deviation 1.
+        """Sets `mean` and `deviation` from the non-padding time steps.
+
+        A constant feature gets the deviation 1. A NaN or an infinity outside the padding raises an error.
 
         Args:
             sequences: A batch, (batch, time, features), or any iterable of single sequences,
                 (time, features), or of batches. It is read once, so a generator will do. A batch may be
                 ragged.
-            mask: True at real steps: an array for a batch, or an iterable with a mask for each item.
-                By default, the mask that comes with a tensor or a masked array.
+            mask: False at padding. Pass an array for a batch, or an iterable with a mask for each item.
+                By default, the mask that comes with a tensor or a NumPy masked array.
         """
         width = self.mean.shape[0] if self.built else None
         count, mean, squares, first = 0, 0.0, 0.0, None
@@ -75,7 +78,9 @@ class Standardize(keras.Layer):
                 squares = squares + len(steps) * (steps.var(axis=0) + shift**2 * count / total)
                 count, mean = total, mean + shift * len(steps) / total
         if first is None:
-            raise ValueError("`adapt` found no real step. A mask is true at real steps and false at padding.")
+            raise ValueError(
+                "`adapt` found no data outside the padding. A mask must be false only at padding."
+            )
         if not self.built:
             self.build((None, None, width))
         self.mean.assign(first + mean)
@@ -117,7 +122,7 @@ def _real_steps(sequences: Tensor | Iterable[Tensor], mask: Tensor | None) -> It
         real = np.ones(values.shape[:-1], bool) if real is None else _host.array("mask", real).astype(bool)
         if real.shape != values.shape[:-1]:
             raise ValueError(
-                f"`mask` needs the shape {values.shape[:-1]}, and is true at real steps. "
+                f"`mask` needs the shape {values.shape[:-1]}, and is false at padding. "
                 f"Received shape {real.shape}."
             )
         yield values[real]

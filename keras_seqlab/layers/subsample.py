@@ -14,19 +14,20 @@ from keras_seqlab.layers.recurrent.state import warn_of_cut_windows
 
 @register
 class Subsample(keras.Layer):
-    """Makes one step of each `factor` real steps: `y[k] = join(x[k·factor], ..., x[k·factor + factor - 1])`.
+    """Merges every `factor` time steps into one: `y[k] = join(x[k·factor], ..., x[k·factor + factor - 1])`.
 
-    Windows count real steps only, wherever the padding stands. A row of `n` real steps gives
-    `ceil(n / factor)`, at the start of the output; zeros and a false mask follow them.
+    Padding is skipped, wherever it is. A sequence of `n` non-padding time steps gives `ceil(n / factor)`
+    at the start of the output. Zeros follow them, and the mask is shortened to match.
 
     Args:
-        factor: The number of steps in a window.
-        mode: "stack" joins their features, and fills a short last window with zeros. "mean" averages the
-            steps that the window has. "pick" takes its first.
+        factor: The number of time steps in a window.
+        mode: "stack" concatenates the window's features, and pads a short last window with zeros. "mean"
+            averages the time steps that the window has, and "pick" takes the first. With `factor=2`, the
+            sequence 1, 2, 3, 4, 5 has the means 1.5, 3.5, 5 and the picks 1, 3, 5.
 
     Call arguments:
         sequences: (batch, time, features).
-        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+        mask: (batch, time), false at padding. By default, the mask that comes with `sequences`.
 
     Returns:
         (batch, ceil(time / factor), features), with `factor` times the features for "stack".

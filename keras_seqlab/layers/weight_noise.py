@@ -23,12 +23,17 @@ def _of_the_layer(name: str) -> property:
 class WeightNoise(keras.Layer):
     """Trains a layer at noisy weights (Graves 2012): `y = layer(x; θ + ε)`, with `ε ~ N(0, stddev²)`.
 
-    Each training call draws `ε` once, for all rows and steps, and for every trainable weight. The gradient
-    taken there updates the clean `θ`, which is what regularizers, inference and saved files see. The
-    weights, the call arguments, the outputs and their masks are the wrapped layer's.
+    Each training call draws `ε` once for the whole batch and all its time steps. Every trainable weight gets
+    noise, including the biases, and frozen weights get none. The gradient at the noisy weights updates the
+    clean `θ`, which is what regularizers, inference and saved files see. Weights can grow until a fixed noise
+    hardly matters, so add weight decay (`keras.optimizers.AdamW`) if the model still overfits.
+
+    The weights, the outputs and their masks are the wrapped layer's, and call arguments such as
+    `initial_state` and `context` are passed on. `set_weights` therefore works between a model with noise and
+    one without, so you can train without noise first and add it in a second phase.
 
     Args:
-        layer: Any layer or model. A recurrent one can still go inside a `BRNN`.
+        layer: Any layer or model. `WeightNoise(BRNN(layer))` and `BRNN(WeightNoise(layer))` train alike.
         stddev: The standard deviation of the noise. 0 turns it off.
         seed: Seeds the noise.
 

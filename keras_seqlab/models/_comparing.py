@@ -26,7 +26,7 @@ def differences(model: keras.Model, copy: keras.Model) -> list[str]:
         except Exception:  # each framework has its own for an input that does not fit
             continue
     else:
-        return [f"'{model.name}' does not run on a made-up batch. Compare it with its copy on your own data."]
+        return [f"'{model.name}' does not run on a test batch. Compare it with its copy on your own data."]
     tolerance = (
         1e-3 if all(layer.compute_dtype == "float32" for layer in _internals.layers_in(model)) else 0.1
     )
@@ -40,15 +40,16 @@ def differences(model: keras.Model, copy: keras.Model) -> list[str]:
     if not _agree(padded, _outputs(copy, batches[1]), tolerance):
         return [
             f"On padded sequences the copy of '{model.name}' gives other outputs or another loss, because "
-            "the original counts padding. Either a stock layer drops its mask, as the recurrent ones do in "
-            "Keras 3.16, and ours passes it on; or a later layer ignores the mask, and reads zeros from our "
-            "attention. Evaluate the copy again, and wrap convolutions and poolings in `ksl.layers.Masked`."
+            "the original counts padding. Usually a built-in layer drops the mask, as the recurrent ones do "
+            "in Keras 3.16, while its replacement passes it on. It also happens when a layer that ignores "
+            "masks follows attention, which here outputs zeros at padding. Evaluate the copy on your own "
+            "data, and wrap any convolutions and poolings in `ksl.layers.Masked`."
         ]
     return []
 
 
 def _batch(model: keras.Model, free_size: int, padded: bool) -> Nested:
-    """Ones, which are valid ids too. With `padded`, even rows end in padding and odd ones begin with it."""
+    """Ones, which are valid ids too. With `padded`, the sequences end or begin with padding, in turn."""
     maskings = [layer for layer in _internals.layers_in(model) if isinstance(layer, keras.layers.Masking)]
 
     def values(tensor: keras.KerasTensor) -> np.ndarray:

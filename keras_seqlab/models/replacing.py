@@ -1,4 +1,4 @@
-"""A model of stock Keras layers as the same model on ours."""
+"""Copies a model, with this library's layers in place of Keras's built-in (stock) ones."""
 
 import inspect
 import tempfile
@@ -23,14 +23,19 @@ _STOCK = (layers.RNN, layers.Bidirectional, layers.MultiHeadAttention)
 
 
 def replace_layers(model: keras.Model) -> keras.Model:
-    """A copy of the model, with our layers in place of Keras's recurrent and attention layers.
+    """Returns a copy of the model, with this library's recurrent and attention layers in place of Keras's.
 
     `LSTM`, `GRU`, `SimpleRNN`, an `RNN` of one of their cells, `Bidirectional` and `MultiHeadAttention` are
-    replaced, in nested models and in `TimeDistributed` too. The copy has the same names, weights, states and
-    outputs. What was shared or frozen still is. A compiled model is compiled again, with a new optimizer.
+    replaced, also in nested models and in `TimeDistributed`. The copy has the same names, weights, states and
+    outputs. Shared layers stay shared, and frozen ones stay frozen. If the model is compiled, the copy is
+    compiled with the same settings, including `jit_compile`, and a new optimizer.
 
-    A warning names each stock layer that has to stay, such as one inside a layer of your own. Both models are
-    then run on a made-up batch, and a warning tells if they differ, as where the original reads padding.
+    A warning names each built-in layer that cannot be replaced, such as one inside a custom layer. Both
+    models are then run on a test batch, with and without padding, and another warning says if they differ.
+    That happens where the original treats padding as data.
+
+    To convert a single layer without its weights, pass its config to `from_config`, as in
+    `ksl.layers.LSTM.from_config(layer.get_config())`. That keeps Keras's `zero_output_for_mask=False`.
 
     Args:
         model: A Sequential or Functional model. It is not changed.
@@ -124,7 +129,7 @@ class _Copier:
         parts = [layer, *_internals.layers_in(layer)]
         if stock := next((part for part in parts if isinstance(part, _STOCK)), None):
             where = "" if stock is layer else f", inside '{layer.name}',"
-            reason = _differs(stock) or "only its own code can replace it"
+            reason = _differs(stock) or "it can only be replaced by editing the code"
             self.notes.append(f"The {type(stock).__name__} '{stock.name}'{where} stays as it is: {reason}.")
         if isinstance(layer, layers.Lambda):  # from its config, the function would lose its globals
             return _internals.copy_of_lambda(layer)
@@ -161,14 +166,14 @@ def _differs(layer: keras.Layer) -> str | None:
     """Why our layer could not give this stock layer's outputs, if it could not."""
     if isinstance(layer, layers.MultiHeadAttention):
         if layer.built and len(layer.get_build_config()["shapes_dict"]["query_shape"]) != 3:
-            return "ours takes inputs of shape (batch, time, features) only"
+            return "its replacement takes inputs of shape (batch, time, features) only"
         if any(
             part.quantization_mode or getattr(part, "lora_enabled", False)
             for part in _internals.layers_in(layer)
         ):
             return "it is quantized, or has LoRA"
     if isinstance(layer, layers.RNN) and layer.zero_output_for_mask and not layer.return_sequences:
-        return "with `zero_output_for_mask` it returns zeros for a padded sequence, and ours the last output"
+        return "with `zero_output_for_mask` it returns zeros for a padded sequence, unlike its replacement"
     if isinstance(layer, layers.Bidirectional) and layer.forward_layer.go_backwards:
         return "`BRNN` needs its forward layer first"
     return None

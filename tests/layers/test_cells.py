@@ -184,9 +184,9 @@ def test_recurrent_dropout_cuts_the_recurrent_kernels_and_nothing_else(cell):
     ("action", "message"),
     [
         (lambda: ClockworkRNN(10), r"10 units.*4 periods \(1, 2, 4, 8\).*units=12"),
-        (lambda: ClockworkRNN(4, periods=(2, 1)), r"rising.*\(2, 1\)"),
-        (lambda: ClockworkRNN(4, periods=()), r"rising.*\(\)"),
-        (lambda: ClockworkRNN(4, periods=2), "rising.*periods=2"),
+        (lambda: ClockworkRNN(4, periods=(2, 1)), r"increasing.*\(2, 1\)"),
+        (lambda: ClockworkRNN(4, periods=()), r"increasing.*\(\)"),
+        (lambda: ClockworkRNN(4, periods=2), "increasing.*periods=2"),
         (lambda: ClockworkRNN(4, periods=(0, 1)), "periods=0"),
         (lambda: ClockworkRNN(4)(X, initial_state=np.ones((5, 4))), r"'clock': \(5,\).*\[\(5, 4\)\]"),
         (lambda: GridLSTM(2, depth=0), "depth=0"),

@@ -229,7 +229,7 @@ def stream(*parts):
 @pytest.mark.parametrize("library", [layers, keras.layers], ids=["ours", "stock"])
 def test_a_chunk_that_cuts_a_window_of_subsample_is_told(library):
     model = stream(layers.Subsample(2), keras.layers.Dense(2), library.GRU(3, stateful=True))
-    with pytest.warns(UserWarning, match="multiple of 2 real steps"):
+    with pytest.warns(UserWarning, match="multiple of 2 non-padding time steps"):
         model(X[:, :3])
 
 

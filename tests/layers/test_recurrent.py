@@ -181,11 +181,11 @@ def test_weights_move_between_stateful_and_stock_layers():
 def test_a_stateful_layer_names_a_changed_batch_size():
     layer = LSTM(3, stateful=True)
     layer(X)
-    with pytest.raises(ValueError, match=r"batch of 1 rows.*batches of 5 rows"):
+    with pytest.raises(ValueError, match=r"batch of 1 sequences.*batches of 5 sequences"):
         layer(X[:1])
     model = keras.Sequential([layer])
     model.predict(X, verbose=0)
-    with pytest.raises(Exception, match="batches of 5 rows"):  # TensorFlow finds out as the graph runs
+    with pytest.raises(Exception, match="batches of 5 sequences"):  # TensorFlow finds out as the graph runs
         model.predict(X[:1], verbose=0)
 
 

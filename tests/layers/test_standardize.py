@@ -55,8 +55,8 @@ def test_adapt_reaches_a_model_that_has_already_predicted():
     ("arguments", "message"),
     [
         ((PADDED,), "Item 0.*nan in feature 0.*`mask`"),
-        ((X, MASK & False), "no real step"),
-        (([],), "no real step"),
+        ((X, MASK & False), "no data outside the padding"),
+        (([],), "no data outside the padding"),
         ((X, MASK[:2]), r"\(5, 5\).*\(2, 5\)"),
         (([X[0], X[0, :, :3]],), "4 features. Received 3"),
         ((np.ones(7),), r"\(7,\)"),

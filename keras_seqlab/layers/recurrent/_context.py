@@ -61,7 +61,7 @@ def _mask_for_each(owner: str, context: Nested, masks: Nested) -> list[Tensor | 
     if _paths(masks) != _paths(context):
         raise ValueError(
             f"`context_mask` of {owner} must be nested like its `context`, of shapes {shapes_of(context)}, "
-            "with None for a tensor that has no mask. One mask serves only if all are (batch, steps, ...)."
+            "with None for a tensor that has no mask. A single mask needs all to be (batch, steps, ...)."
         )
     return tree.flatten(masks)
 
@@ -79,7 +79,7 @@ def _with_mask(owner: str, sequences: Tensor, tensor: Tensor, mask: Any, dtype: 
     least = 2 if len(shape) > 2 else 1  # lengths would pass for a mask that is true for every sequence
     if rank < least or not _checks.shapes_agree(tuple(mask.shape), shape[:rank]):
         raise ValueError(
-            f"{message}, as (batch, steps) does, and is true at real steps. Received shape "
+            f"{message}, as (batch, steps) does, and is false at padding. Received shape "
             f"{tuple(mask.shape)} for a context of shape {shape}."
         )
     mask = _masks.as_booleans(mask, "context_mask")

@@ -118,7 +118,7 @@ def for_stepping(layer: Equations, inputs: Tensor, cell: Cell) -> tuple[Equation
 def masked_step(
     layer: Equations, projected: Nested, state: State, cell: Cell, real: Tensor | None
 ) -> tuple[Tensor, State]:
-    """The layer's `step`, after which the rows that are not `real` still have their old state."""
+    """The layer's `step`, after which the sequences that are not `real` still have their old state."""
     output, new_state = layer.step(projected, state, cell)
     _check_step(layer, output, new_state, state)
     if real is None or _backend.is_plainly_full(real):

@@ -36,42 +36,64 @@ def common_options(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class Recurrent(keras.Layer):
-    """The base of every recurrent layer: `output, state = step(project(x), state)` at each real step.
+    """The base class of every recurrent layer: `output, state = step(project(x), state)` at each time step.
 
     A subclass declares its weights and states in `build_cell` and writes its equations in `step`. This
-    class runs the loop, and gives it masks, both directions, initial states, `stateful` and dropout.
+    class runs the loop, and adds masking, both directions, initial states, `stateful` and dropout.
 
-    A masked step keeps the state and outputs zeros, whatever it holds and wherever it stands.
+    At a padded time step the layer keeps its state and outputs zeros, wherever the padding is and whatever
+    values it holds. A sequence that is all padding therefore outputs zeros and keeps its initial state.
+
+    In mixed precision the inputs are projected in 16 bits, but the steps run in float32, because a state that
+    gains 0.01 a step would stop at 4 in bfloat16. A stateful layer also carries float32 between calls. The
+    outputs and the returned states have the compute dtype.
 
     Args:
         units: The width of the cell.
-        activation, recurrent_activation: The functions for candidates and for gates, if the cell has any.
+        activation, recurrent_activation: The functions for the candidate state and for the gates, which the
+            cells' equations write as `tanh` and `σ`.
         use_bias, kernel_*, recurrent_*, bias_*: The initializers, regularizers and constraints of
             `keras.layers.LSTM`.
-        dropout, recurrent_dropout: The share of inputs, and of fed-back outputs, to drop in training.
-            A sequence keeps one pattern for all its steps.
+        dropout, recurrent_dropout: The fraction of the inputs, and of the fed-back outputs, to drop in
+            training. A sequence uses the same dropout pattern at all its time steps.
         seed: Seeds the dropout.
-        return_sequences: Return every step's output, not only the last real one.
+        return_sequences: Return the output of every time step, and not only of the last non-padding one.
         return_state: Return the final states after the output.
-        go_backwards: Read from the last step to the first. Outputs and their mask come in that order.
-        stateful: Start each row from the state in which the same row ended the call before.
-        learn_initial_state: Start from trained weights, `initial_<state>`, rather than zeros.
-        zero_output_for_mask: If False, a masked step repeats the output before it, as in the stock layers.
-        use_cudnn: False keeps the layer off cuDNN. Otherwise it is used on a GPU wherever it can be.
-        unroll, implementation: They choose among the stock layers' loops, and have no effect here.
+        go_backwards: Read from the last time step to the first. The outputs and their mask are in that order.
+        stateful: Start each batch element from the state in which it ended the previous call. This needs a
+            fixed batch size. The carried state is not a weight, so it is not saved, and `set_weights` works
+            between a stateful model and a plain one.
+        learn_initial_state: Start from trainable weights, named `initial_<state>`, instead of zeros.
+        zero_output_for_mask: If False, a padded time step repeats the previous output, as in Keras's layers.
+        use_cudnn: False keeps the layer from using cuDNN. Otherwise it is used on a GPU whenever possible.
+        unroll, implementation: Accepted for compatibility with Keras's layers. They have no effect.
 
     Call arguments:
         sequences: (batch, time, features).
-        initial_state: One tensor for each state. It overrides a learned or carried start.
-        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
-        context: A tensor, (batch, ...), or a tuple or dictionary of them, that every step reads as
-            `cell.context`, such as the memory of an attention. Gradients reach it. It is an error to give one
-            to a cell that does not read it, as the built-in cells do not.
-        context_mask: (batch, steps), true at the context's real steps, or masks nested like the context. By
-            default, those that come with its tensors. The cell sees zeros at the other steps.
+        initial_state: One tensor for each state. It overrides a learned or carried initial state.
+        mask: (batch, time), false at padding. By default, the mask that comes with `sequences`.
+        context: A tensor of shape (batch, ...), or a tuple or dictionary of them, that every time step can
+            read as `cell.context`. It may be a sequence to attend to, or one vector for each example.
+            Gradients reach it, and `go_backwards` does not reverse it. Passing it to a cell that never reads
+            it, such as a built-in one, raises an error.
+        context_mask: (batch, steps), false at the context's padding. It overrides the masks that come with
+            the context's tensors. Nest it like the context, with None for a tensor without padding, or pass
+            one mask if all the tensors are (batch, steps, ...). The cell sees zeros at the padding. It must
+            still keep them out of a softmax or a mean, so the layer warns if the cell never reads the mask.
 
     Returns:
-        (batch, output_dim) or (batch, time, output_dim), followed by the states on request.
+        (batch, output_dim), or (batch, time, output_dim) with `return_sequences`. With `return_state` the
+        states follow.
+
+    Note: Smaller differences from Keras's recurrent layers
+        - There is no `layer.cell`. The weights are attributes of the layer, such as `layer.kernel`.
+        - `state_size` is a list of shapes instead of integers, and is known once the layer is built.
+        - With `zero_output_for_mask=True` and without `return_sequences`, a sequence that ends in padding
+          gives its last non-padding output. Keras gives zeros.
+        - In Keras, the result for an all-padding sequence with an `initial_state` depends on the backend.
+        - Where cuDNN cannot run, `use_cudnn=True` takes another path instead of raising an error.
+        - The same seed gives other initial weights and dropout patterns, from the same distributions.
+        - `SimpleRNN` applies its `activity_regularizer`, which Keras ignores.
 
     Example:
         >>> class Elman(ksl.layers.Recurrent):
@@ -157,58 +179,66 @@ class Recurrent(keras.Layer):
     # What a cell defines
 
     def build_cell(self, input_dim: int) -> None:
-        """Adds the weights, with `add_kernel` and its like, and the states, with `add_state`.
+        """Adds the weights and the states. Every subclass defines it.
 
-        A cell whose weights depend on the context takes a second argument, named `context_shape`.
+        Use `add_kernel`, `add_recurrent_kernel`, `add_bias` or Keras's `add_weight` for the weights, and
+        `add_state` for the states. If the weights depend on the context, add a second argument named
+        `context_shape`. It receives the context's shapes, nested like the context.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `build_cell(self, input_dim)`.")
 
     def step(self, projected: Nested, state: State, cell: Cell) -> tuple[Tensor, State]:
-        """Returns one step's output, (batch, output_dim), and the new states.
+        """Returns one time step's output, (batch, output_dim), and a tuple of the new states.
 
-        It must be pure: read weights from `cell`, and draw any random numbers in `project`.
+        Every subclass defines it. It must have no side effects, so read the weights from `cell`, and draw any
+        random numbers in `project`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `step(self, projected, state, cell)`.")
 
     def project(self, inputs: Tensor, cell: Cell) -> Nested:
-        """The work that needs no state, for all steps at once: `inputs @ kernel + bias`.
+        """Does the work that needs no state, for all time steps at once: `inputs @ kernel + bias`.
 
-        `inputs` is (time, batch, features). The result may be a tuple or dictionary of tensors that lead
-        with time; `step` receives one slice of each.
+        `inputs` is (time, batch, features). An override may return a tuple or dictionary of tensors whose
+        first axis is time, and `step` receives one slice of each. Only the default is run in chunks, which
+        saves memory in training.
         """
         projected = ops.matmul(inputs, cell.kernel)
         return projected + cell.bias if "bias" in cell.weights else projected
 
     def project_context(self, context: Nested, cell: Cell) -> Nested:
-        """The work on the context that all steps share, such as an attention's keys. By default, none.
+        """Does the work on the context that all time steps have in common, such as computing attention keys.
 
-        It runs once in a call. Its result, a tensor or nested tensors, becomes `cell.context`.
+        It runs once per call. Its result, a tensor or nested tensors, becomes `cell.context`. The default
+        returns the context unchanged.
         """
         return context
 
     def step_weights(self) -> dict[str, Tensor]:
-        """The tensors that `cell` offers. Extend it to slice or mask a weight once, before the loop."""
+        """Returns the tensors that `cell` holds. By default these are the layer's weights, by name.
+
+        Extend it to split or mask a weight once, before the loop.
+        """
         return {weight.name: ops.cast(weight, self.compute_dtype) for weight in self.weights}
 
     @property
     def output_dim(self) -> int:
-        """The width of a step's output."""
+        """The width of a time step's output. By default it is `units`."""
         return self.units
 
     def add_kernel(self, shape: Shape, name: str = "kernel") -> keras.Variable:
-        """Adds a weight under the layer's `kernel_*` initializer, regularizer and constraint."""
+        """Adds a weight that uses the layer's `kernel_*` initializer, regularizer and constraint."""
         return self._add_weight_of_kind("kernel", shape, name)
 
     def add_recurrent_kernel(self, shape: Shape, name: str = "recurrent_kernel") -> keras.Variable:
-        """Adds a weight under the layer's `recurrent_*` initializer, regularizer and constraint."""
+        """Adds a weight that uses the layer's `recurrent_*` initializer, regularizer and constraint."""
         return self._add_weight_of_kind("recurrent", shape, name)
 
     def add_bias(
         self, shape: Shape, name: str = "bias", *, ones: slice | None = None
     ) -> keras.Variable | None:
-        """Adds a weight under the layer's `bias_*` options, unless `use_bias` is off.
+        """Adds a weight that uses the layer's `bias_*` options, or nothing if `use_bias=False`.
 
-        The entries in `ones` start at 1, as a forget gate's usually do.
+        The entries in the slice `ones` start at 1, as a forget gate's usually do.
         """
         if not self.use_bias:
             return None
@@ -239,7 +269,9 @@ class Recurrent(keras.Layer):
     def add_state(self, name: str, shape: Shape, dtype: str | None = None) -> None:
         """Declares the next state, whose `shape` leaves out the batch axis. It starts at zero.
 
-        By default it has the dtype in which `step` computes: the layer's, but at least float32.
+        By default it has the dtype in which `step` computes, which is the layer's but at least float32. Give
+        a counter `dtype="int32"`, because mixed precision returns a float state in 16 bits, and bfloat16
+        counts only to 256.
         """
         self._state_specs.append(StateSpec(name, tuple(shape), dtype))
 
@@ -313,10 +345,11 @@ class Recurrent(keras.Layer):
         context: Nested = None,
         context_mask: Nested = None,
     ) -> dict[str, Tensor]:
-        """Returns every named gate, every state and the `"output"` at each step: (batch, time, ...).
+        """Returns every gate, every state and the `"output"` at each time step, each as (batch, time, ...).
 
-        Entry `t` belongs to input step `t`, with `go_backwards` too, and is zero at padding. There is no
-        dropout, and a stateful layer does not advance.
+        Entry `t` belongs to the input's time step `t`, even with `go_backwards`, and is zero at padding. No
+        dropout is applied, and a stateful layer's state does not change. Each cell's own description names
+        its gates.
 
         Example:
             >>> sorted(ksl.layers.LSTM(8).trace(np.ones((2, 5, 3))))
@@ -338,7 +371,7 @@ class Recurrent(keras.Layer):
 
     @property
     def states(self) -> list[keras.Variable] | None:
-        """A built stateful layer's variables, to read or assign. They are zeros after a reset."""
+        """The state variables of a built stateful layer, to read or assign. They are zeros after a reset."""
         return getattr(self, "_own_states", None) if self._memory is None else list(self._memory.parts)
 
     @states.setter
@@ -356,18 +389,18 @@ class Recurrent(keras.Layer):
         self._memory.write(given)
 
     def get_initial_state(self, batch_size: int) -> list[Tensor]:
-        """The states from which a built layer starts: zeros, or the learned ones."""
+        """Returns the states from which a built layer starts, which are zeros unless they are learned."""
         if not self.built:
             raise ValueError(f"'{self.name}' declares its states when it is built. Call or build it first.")
         return list(self._as_returned(self._fresh_state(batch_size, self.step_weights())))
 
     def reset_state(self) -> None:
-        """Makes a stateful layer start its next call afresh."""
+        """Makes a stateful layer start its next call from the initial state."""
         if self._memory is not None:
             self._memory.reset()
 
     def reset_states(self) -> None:
-        """The same as `reset_state`, under the other name that the stock layers have for it."""
+        """An alias of `reset_state`, as in Keras's own layers."""
         self.reset_state()
 
     @property
@@ -416,8 +449,8 @@ class Recurrent(keras.Layer):
     def _projected(self, cell: Cell, given: _context.Context) -> Cell:
         if clashes := [name for name in CONTEXT_NAMES if name in cell.weights]:
             raise ValueError(
-                f"{type(self).__name__} '{self.name}' has a weight named '{clashes[0]}', which hides the "
-                "context that it was given from its cell. Rename the weight."
+                f"{type(self).__name__} '{self.name}' has a weight named '{clashes[0]}', so its cell "
+                "cannot read the context under that name. Rename the weight."
             )
         if self._built_for_context is not None:
             _context.check_widths(self, given.values, self._built_for_context)
@@ -431,7 +464,7 @@ class Recurrent(keras.Layer):
             return self._fresh_state(batch_size, weights)
         given, owner = tree.flatten(given), f"`initial_state` of '{self.name}'"
         check_state(owner, given, self._state_specs, sequences.shape[0])
-        message = f"{owner} needs as many rows as the sequences."
+        message = f"{owner} needs the same batch size as the sequences."
         return tuple(
             ops.cast(_backend.require_sizes(part, [batch_size], message), spec.carried_as(self.compute_dtype))
             for part, spec in zip(given, self._state_specs, strict=True)

@@ -28,25 +28,32 @@ _SHARED_OPTIONS = ("return_sequences", "return_state", "stateful")
 class BRNN(keras.Layer):
     """A bidirectional network (Schuster and Paliwal 1997): `y[t] = merge(forward[t], backward[t])`.
 
-    It takes the place of `keras.layers.Bidirectional`. The weights are the forward layer's, then the backward
-    layer's. Padding changes nothing and outputs zeros, around Keras's own recurrent layers too.
+    It replaces `keras.layers.Bidirectional`. The weights are the forward layer's, then the backward layer's.
+    Padding does not affect the result and outputs zeros, even if the wrapped layer is one of Keras's own.
 
     Args:
-        layer: The forward layer: a `Recurrent`, or a stock one such as `keras.layers.GRU`.
-        merge_mode: "concat", "sum", "mul", "ave", or None to return the two outputs apart.
-        weights: Not supported. It holds its place from `keras.layers.Bidirectional`.
-        backward_layer: A layer with `go_backwards=True`. By default, a new layer configured like `layer`,
-            seeds included, as in `keras.layers.Bidirectional`.
+        layer: The forward layer, either a `Recurrent` or a built-in one such as `keras.layers.GRU`. Unlike
+            `Bidirectional`, `BRNN` uses this layer itself instead of a copy, and it must read forwards.
+        merge_mode: "concat", "sum", "mul", "ave", or None to return the two outputs separately.
+        weights: Raises an error if given, where `Bidirectional` ignores it. Call `set_weights` instead.
+        backward_layer: A layer with `go_backwards=True`. By default it is made from `layer.get_config()`, as
+            in `Bidirectional`. A `seed` on the layer or on an initializer then gives both directions the same
+            dropout patterns or initial weights. For repeatable runs in which they differ, leave those seeds
+            out and call `keras.utils.set_random_seed`, or pass a backward layer with its own seeds.
 
     Call arguments:
         sequences: (batch, time, features).
         initial_state: The forward layer's states, then the backward layer's.
-        mask: (batch, time), true at real steps. By default, the mask that comes with `sequences`.
+        mask: (batch, time), false at padding. By default, the mask that comes with `sequences`.
         context, context_mask: As for `Recurrent`. Both directions read the same context.
 
     Returns:
         The merged output, in the input's time order. With `return_state` the forward states follow, then
         the backward ones.
+
+    Note:
+        `BRNN.from_config` reads the config of a `Bidirectional`, but keeps Keras's layers inside. Use
+        `models.replace_layers` to convert those too.
 
     Example:
         >>> layer = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(8, return_sequences=True))
@@ -205,7 +212,7 @@ class BRNN(keras.Layer):
         context: Nested = None,
         context_mask: Nested = None,
     ) -> dict[str, dict[str, Tensor]]:
-        """Each direction's `Recurrent.trace`, under "forward" and "backward", in the input's time order."""
+        """Returns each direction's trace under "forward" and "backward", both in the input's time order."""
         for direction in self._directions:
             if not hasattr(direction, "trace"):
                 raise TypeError(
@@ -222,16 +229,16 @@ class BRNN(keras.Layer):
 
     @property
     def states(self) -> tuple[keras.Variable, ...] | None:
-        """The variables of stateful directions: the forward layer's, then the backward layer's."""
+        """The state variables of a stateful layer: the forward layer's, then the backward layer's."""
         forward, backward = (direction.states for direction in self._directions)
         return (*forward, *backward) if forward and backward else None
 
     def reset_states(self) -> None:
-        """The same as `reset_state`, under the other name that the stock layers have for it."""
+        """An alias of `reset_state`, as in Keras's own layers."""
         self.reset_state()
 
     def reset_state(self) -> None:
-        """Makes stateful directions start their next call afresh."""
+        """Makes both directions, if they are stateful, start their next call from the initial state."""
         for direction in self._directions:
             direction.reset_state()
 

@@ -12,13 +12,19 @@ CONTEXT_NAMES = ("context", "context_mask")
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """The weights, dropout and gate recorder that `Recurrent.project` and `Recurrent.step` receive.
+    """The `cell` argument of `Recurrent.step`, `Recurrent.project` and `Recurrent.project_context`.
 
-    Each weight is an attribute under its own name, as in `cell.recurrent_kernel`, and a plain tensor in
-    the compute dtype, or in `step` at least float32. `cell.weights` holds the same tensors in a dictionary.
+    Each weight is an attribute under its own name, as in `cell.recurrent_kernel`. It is a plain tensor in the
+    layer's compute dtype, which inside `step` is at least float32.
 
-    If the layer is called with a context, `cell.context` is what `project_context` made of it, and
-    `cell.context_mask` is nested like the argument: (batch, steps), and all true for a tensor without a mask.
+    If the layer is called with a context, `cell.context` is the result of `project_context`. A cell for which
+    the context is optional reads `getattr(cell, "context", None)`. `cell.context_mask` is nested like the
+    `context` argument. Each of its masks is (batch, steps), false at padding, and all true for a tensor that
+    has no mask.
+
+    Attributes:
+        weights: The same tensors in a dictionary, by name.
+        training: Whether this is a training call.
     """
 
     weights: dict[str, Tensor]
@@ -46,11 +52,14 @@ class Cell:
         return Cell(self.weights, self.training, self._dropout_scale, {}, None, self._context)
 
     def drop(self, hidden: Tensor) -> Tensor:
-        """Applies recurrent dropout. Use it where the first state enters a matrix product."""
+        """Applies recurrent dropout to the first state.
+
+        Use the result in matrix products only, and carry the state itself on to the next time step.
+        """
         return hidden if self._dropout_scale is None else hidden * self._dropout_scale
 
     def gate(self, name: str, weighted_input: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-        """Returns `activation(weighted_input)`, and shows it under `name` in the layer's trace."""
+        """Returns `activation(weighted_input)`, and records it under `name` in the layer's trace."""
         if self._nudges is not None:
             weighted_input = weighted_input + self._nudges[name]
         value = activation(weighted_input)

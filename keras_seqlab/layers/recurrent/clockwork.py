@@ -1,4 +1,4 @@
-"""A plain recurrent network whose modules tick at different rates."""
+"""A plain recurrent network whose modules update at different periods."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,19 +16,22 @@ from keras_seqlab.layers.recurrent.cell import Cell
 
 @register
 class ClockworkRNN(Recurrent):
-    """The Clockwork RNN of Koutník et al. (2014). At step `t`, module `k`, whose period is `T_k`, has
+    """The Clockwork RNN of Koutník et al. (2014), whose units form modules that update at different periods.
+
+    At time step `t`, with `h'` for the previous state, module `k` of period `T_k` computes:
 
         h_k = tanh(x W_k + Σ_{j ≥ k} h_j' U_jk + b_k)    if t mod T_k = 0
         h_k = h_k'                                       otherwise
 
-    so slow modules feed fast ones, and never the reverse. `t` counts real steps from 0.
+    So slow modules feed fast ones, and never the reverse. `t` counts the non-padding time steps from 0.
 
-    The weights are `kernel` (features, units), a `recurrent_kernel_<k>` for each module, with a row for each
-    unit of that module and the slower ones, and `bias` (units,). The states are `hidden` and `clock`, which
-    is `t` as an int32 of shape (batch,). `Recurrent` has the common arguments and the shapes.
+    The weights are `kernel` (features, units), a matrix `recurrent_kernel_<k>` for each module, and `bias`
+    (units,). That matrix has a row for each unit of module `k` and of the slower modules. The states are
+    `hidden` and `clock`, which is `t` as an int32 of shape (batch,). A trace shows the `tanh` as `candidate`.
+    `Recurrent` describes the common arguments and the shapes.
 
     Args:
-        periods: One for each module, rising. The modules share the units equally.
+        periods: One for each module, in increasing order. The units are divided equally among the modules.
 
     Example:
         >>> layer = ksl.layers.ClockworkRNN(6, periods=(1, 2, 4))
@@ -41,7 +44,7 @@ class ClockworkRNN(Recurrent):
         listed = [_checks.count("periods", each) for each in periods] if np.iterable(periods) else []
         if not listed or listed != sorted(set(listed)):
             raise ValueError(
-                f"`periods` must be rising integers, such as (1, 2, 4, 8). Received: periods={periods!r}"
+                f"`periods` must be increasing integers, such as (1, 2, 4, 8). Received: periods={periods!r}"
             )
         self.periods = tuple(listed)
         self._module_units, spare = divmod(self.units, len(listed))

@@ -14,21 +14,24 @@ from keras_seqlab.layers.recurrent.cell import Cell
 
 @register
 class DepthGatedLSTM(Recurrent):
-    """The depth-gated LSTM of Yao et al. (2015): a stack in which each cell also reads the cell below.
+    """The depth-gated LSTM of Yao et al. (2015), a stack in which each level also reads the cell state below.
 
-    At each level, `x` and `c↓` are the output and the cell of the level below at the same step, and
-    `i`, `f`, `g` and `o` are those of `LSTM`:
+    At each level, `x` and `c↓` are the output and the cell state of the level below at the same time step.
+    `c'`, `i`, `f`, `g` and `o` are as in `LSTM`:
 
         d = σ(x W_d + p_d*c' + q_d*c↓ + b_d)    c = d*c↓ + f*c' + i*g    h = o*tanh(c)
 
     The output is the top level's `h`. Level `l` has the weights `kernel_<l>` (features or units, 5 units),
     `recurrent_kernel_<l>` (units, 4 units) and `bias_<l>` (5 units,), in the order i, f, g, o, d, and
     `depth_peepholes_<l>` with the rows `p_d` and `q_d`. Level 0 is a plain LSTM, without `d`. The states,
-    `hidden` and `cell`, are (batch, depth, units). `Recurrent` has the common arguments and the shapes.
+    `hidden` and `cell`, are (batch, depth, units).
+
+    A trace has the gates of `LSTM` and `depth_gate`, each followed by its level, as in `depth_gate_1`.
+    `Recurrent` describes the common arguments and the shapes.
 
     Args:
         depth: The number of levels.
-        gate_inputs: Give level 0 a depth gate too, whose `c↓` is `x` times a last weight, `input_map`.
+        gate_inputs: Give level 0 a depth gate too, whose `c↓` is `x` times one more weight, `input_map`.
         unit_forget_bias: Start the forget gates' biases at 1.
 
     Example:

@@ -16,22 +16,26 @@ from keras_seqlab.layers.recurrent.cell import Cell
 class GridLSTM(Recurrent):
     """The two-dimensional Grid LSTM of Kalchbrenner et al. (2015), over time and depth.
 
-    A block takes `(h_T', c_T')` from the step before and `(h_D, c_D)` from the level below:
+    Each level takes `(h_T', c_T')` from the previous time step and `(h_D, c_D)` from the level below:
 
-        h_T, c_T = LSTM_T([h_D, h_T'], c_T')     on to the next step
-        h_D, c_D = LSTM_D([h_D, h_T ], c_D )     up to the next level; `h_T'` without depth priority
+        h_T, c_T = LSTM_T([h_D, h_T'], c_T')     on to the next time step
+        h_D, c_D = LSTM_D([h_D, h_T ], c_D )     up to the next level
 
     At the bottom, `[h_D, c_D] = x W + b`. The output is the top level's `h_D`.
 
-    The weights are `kernel` (features, 2 units) and `bias`; then, for each level `l`, `time_kernel_<l>`,
-    which multiplies `h_D`, `time_recurrent_kernel_<l>`, which multiplies `h_T`, and `time_bias_<l>`, all as
-    in `LSTM`, and the same three for `depth`. The states, `hidden` and `cell`, are `h_T` and `c_T`:
-    (batch, depth, units). `Recurrent` has the common arguments and the shapes.
+    The first weights are `kernel` (features, 2 units) and `bias`. Each level `l` then has three weights for
+    `LSTM_T`, laid out as in `LSTM`. They are `time_kernel_<l>`, which multiplies `h_D`,
+    `time_recurrent_kernel_<l>`, which multiplies `h_T`, and `time_bias_<l>`. The same three follow for
+    `LSTM_D`, with `depth` in their names. The states `hidden` and `cell` are `h_T` and `c_T`, each of shape
+    (batch, depth, units).
+
+    A trace names each gate of `LSTM` with its axis and level, as in `time_forget_gate_0` and
+    `depth_candidate_1`. `Recurrent` describes the common arguments and the shapes.
 
     Args:
         depth: The number of levels.
         tied: All levels use the weights of level 0. `LSTM_T` and `LSTM_D` stay distinct.
-        depth_priority: `LSTM_D` reads the new `h_T`.
+        depth_priority: `LSTM_D` reads the new `h_T`. If False, it reads `h_T'`.
         unit_forget_bias: Start the forget gates' biases at 1.
 
     Example:

@@ -13,20 +13,21 @@ from keras_seqlab.layers.recurrent.cell import Cell
 
 @register
 class GRU(Recurrent):
-    """The gated recurrent unit of Cho et al. (2014). With a prime for the step before:
+    """The gated recurrent unit of Cho et al. (2014). With `h'` for the previous time step's state:
 
         z = σ(x W_z + h' U_z + b_z)    r = σ(x W_r + h' U_r + b_r)    h = z*h' + (1 - z)*g
 
         g = tanh(x W_g + b_g + r*(h' U_g + b_u))     reset after, as in cuDNN and PyTorch
         g = tanh(x W_g + (r*h') U_g + b_g)           reset before, as in the paper
 
-    It takes the place of `keras.layers.GRU`, with the same arguments and weights: `kernel`
-    (features, 3 units), `recurrent_kernel` (units, 3 units) and `bias`, in the order z, r, g. The state is
-    `hidden`. `Recurrent` describes the common arguments and the shapes.
+    It replaces `keras.layers.GRU`, and has the same arguments and weights: `kernel` (features, 3 units),
+    `recurrent_kernel` (units, 3 units) and `bias`, with blocks in the order z, r, g. The state is `hidden`,
+    and a trace has the gates `update_gate`, `reset_gate` and `candidate`. `Recurrent` describes the common
+    arguments and the shapes.
 
     Args:
-        reset_after: Apply `r` after the product with `U_g`. Then `bias` is (2, 3 units), one row for each
-            product; otherwise it is (3 units,). Weights do not convert between the two forms.
+        reset_after: Apply `r` after the product with `U_g`. Then `bias` is (2, 3 units), with one row for
+            each product. Otherwise it is (3 units,). Weights cannot be converted between the two forms.
 
     Example:
         >>> layer = ksl.layers.GRU(8)

@@ -19,30 +19,38 @@ from keras_seqlab.layers.recurrent.cell import Cell
 
 @register
 class LSTM(Recurrent):
-    """Long short-term memory. With `a = x W + h' U + b`, split in four, and a prime for the step before:
+    """Long short-term memory.
+
+    Below, `h'` and `c'` are the previous time step's states, `*` is elementwise, and `a = x W + h' U + b` is
+    split into four blocks:
 
         i = σ(a_i)    f = σ(a_f)    g = tanh(a_g)    o = σ(a_o)
         c = f*c' + i*g              h = o*tanh(c)
 
-    It takes the place of `keras.layers.LSTM`, with the same arguments and weights: `kernel`
-    (features, 4 units), `recurrent_kernel` (units, 4 units) and `bias` (4 units,), in the order i, f, g, o.
-    The options add theirs after these, in the order below. The states are `hidden` and `cell`. `Recurrent`
-    describes the common arguments and the shapes.
+    It replaces `keras.layers.LSTM`, and has the same arguments and weights: `kernel` (features, 4 units),
+    `recurrent_kernel` (units, 4 units) and `bias` (4 units,), with blocks in the order i, f, g, o. The states
+    are `hidden` and `cell`, and a trace has the gates `input_gate`, `forget_gate`, `candidate` and
+    `output_gate`. `Recurrent` describes the common arguments and the shapes.
+
+    The options below can be combined freely. Their weights follow those three, in the order of the options.
 
     Args:
         unit_forget_bias: Start the forget gate's bias at 1.
-        peepholes: Lets gates see the cell: True for all, or some of "input", "forget" and "output".
-            See `PeepholeLSTM`.
-        peephole_mode: "diagonal" for a vector a gate, or "full" for a matrix (units, units).
+        peepholes: The gates that also read the cell state, as in `PeepholeLSTM`. Pass True for all, or some
+            of "input", "forget" and "output".
+        peephole_mode: "diagonal" gives each gate a vector, as in `p*c`. "full" gives it a matrix of shape
+            (units, units), as in `c V`.
         peephole_initializer, peephole_regularizer, peephole_constraint: For the weight `peepholes`.
-        layer_norm: Use `a = LN(x W) + LN(h' U) + b` and `h = o*tanh(LN(c))`. The weights are `input_gain`,
-            `recurrent_gain`, `cell_gain` and `cell_offset`.
+        layer_norm: Use layer normalization, as in `a = LN(x W) + LN(h' U) + b` and `h = o*tanh(LN(c))`. The
+            carried `c` is not normalized. The weights are `input_gain`, `recurrent_gain`, `cell_gain` and
+            `cell_offset`.
         layer_norm_epsilon: Added to each variance.
         projection_dim: Multiply `h` by `projection`, (units, projection_dim), before it is output and
             fed back.
-        cell_clip: Keep `c` between minus and plus this value.
-        cell_zoneout, hidden_zoneout: The chance that a unit of `c`, or of `h`, keeps its old value in a
-            training step. Inference mixes old and new in that proportion.
+        cell_clip: Clip `c` to `[-cell_clip, cell_clip]` right after its update.
+        cell_zoneout, hidden_zoneout: The probability that a unit of `c`, or of `h`, keeps its old value in
+            training. It is drawn at each time step. Inference mixes the old and the new value in that
+            proportion.
 
     Example:
         >>> output, hidden, cell = ksl.layers.LSTM(8, return_state=True)(np.ones((2, 5, 3)))
@@ -207,7 +215,7 @@ class LSTM(Recurrent):
         return h @ cell.projection if self.projection_dim else h
 
     def _zoned_out(self, new: State, old: State, projected: Nested) -> State:
-        """Training has drawn which units keep their old value, and inference keeps that share of each."""
+        """Training has drawn which units keep their old value, and inference keeps that fraction of each."""
         rates = {"keep_hidden": self.hidden_zoneout, "keep_cell": self.cell_zoneout}
         kept = (projected.get(name, rate) if rate else None for name, rate in rates.items())
         parts = zip(kept, old, new, strict=True)
@@ -272,13 +280,14 @@ class LSTM(Recurrent):
 
 @register
 class PeepholeLSTM(LSTM):
-    """The LSTM of Gers and Schmidhuber (2000) and Graves (2012), whose gates see the cell:
+    """The LSTM of Gers and Schmidhuber (2000) and Graves (2012), whose gates read the cell state:
 
         i = σ(a_i + p_i*c')    f = σ(a_f + p_f*c')    g = tanh(a_g)
         c = f*c' + i*g         o = σ(a_o + p_o*c)     h = o*tanh(c)
 
-    It takes the arguments of `LSTM`. After that layer's three weights comes `peepholes`, (3, units), with
-    the rows i, f, o. With a subset of the gates, only their rows are kept.
+    It has the notation, the arguments and the gates of `LSTM`. After that layer's three weights comes the
+    matrix `peepholes`, (3, units), whose rows are `p_i`, `p_f` and `p_o`. If only some gates have peepholes,
+    it has only their rows.
 
     Example:
         >>> layer = ksl.layers.PeepholeLSTM(8, return_sequences=True)
@@ -322,12 +331,12 @@ class PeepholeLSTM(LSTM):
 
 @register
 class CoupledLSTM(LSTM):
-    """An LSTM that writes as much as it forgets, `i = 1 - f`, and so has a quarter fewer weights:
+    """An LSTM whose input gate is `i = 1 - f`, so that it has a quarter fewer weights:
 
         c = f*c' + (1 - f)*g
 
-    It takes the arguments of `LSTM`. The weights hold three blocks, f, g, o, and with `peepholes=True`
-    the peepholes have the rows f, o.
+    It has the notation and the arguments of `LSTM`, and no `input_gate` in its trace. The weights hold the
+    three blocks f, g, o. With `peepholes=True`, the matrix `peepholes` has the rows `p_f` and `p_o`.
 
     Example:
         >>> layer = ksl.layers.CoupledLSTM(8, peepholes=True)

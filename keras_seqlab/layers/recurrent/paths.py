@@ -21,16 +21,37 @@ _mode = _MODES[_checks.one_of("SEQLAB_KERNELS", os.environ.get("SEQLAB_KERNELS",
 
 
 def use_kernels(mode: Mode) -> contextlib.AbstractContextManager:
-    """Says where recurrent layers may hand a whole sequence to a compiled CPU kernel or to cuDNN.
+    """Sets where recurrent layers may use a compiled CPU kernel or cuDNN instead of their loop.
 
-    The setting holds for the process, or in a `with` statement until that ends. The environment variable
-    `SEQLAB_KERNELS` gives the first one: 0, 1 or auto. A function that is already traced keeps its path, so
-    compile a model again after a change. Results are the same on every path, up to rounding.
+    The setting holds for the whole process or, in a `with` statement, until the block ends. The environment
+    variable `SEQLAB_KERNELS` (0, 1 or auto) gives the initial setting. A function that is already traced
+    keeps its path, so compile a model again after a change. All paths give the same results, up to rounding.
+
+    A layer falls back to its loop in an export, under `vmap`, for second and forward-mode derivatives, with
+    `jit_compile=True` on TensorFlow, and in compiled steps under `keras.RematScope`. So does a subclass that
+    changes the equations or the weights. The CPU kernels are also not used when there are several devices.
 
     Args:
-        mode: "auto", the default, uses them in eager calls, and in `fit`, `evaluate`, `predict` and their
-            `*_on_batch` forms. True adds your own `jax.jit`, `jax.grad` and `tf.function`. Such a function
-            cannot be saved, and on JAX has first derivatives in reverse mode only. False turns them off.
+        mode: "auto", the default, uses kernels in eager calls, and in `fit`, `evaluate`, `predict` and their
+            `*_on_batch` forms. True also uses them in your own `tf.function`, `jax.jit` or `jax.grad`, and in
+            your own `train_step` on JAX. Such a function cannot be saved, and on JAX it has only first
+            derivatives in reverse mode. False turns the kernels off.
+
+    Note: The CPU kernels
+        - They are compiled on their first use on a machine. Numba caches the result beside the package, or
+          else in the user's cache folder or `NUMBA_CACHE_DIR`. If none is writable, every process compiles.
+        - They use every core that the process may use, or on PyTorch as many threads as PyTorch does. Set
+          `OMP_NUM_THREADS` to limit that, especially in a container with a CPU quota.
+        - Outputs do not depend on the number of threads, but the weights' gradients round differently. To
+          repeat or resume a run bit for bit, use the same number of threads and the same path.
+        - The memory for the saved gates is reused from one training step to the next. Inference frees it,
+          and so does deleting the model.
+        - On JAX, Ctrl-C stops the model at the end of the batch, so that it keeps its weights. A second
+          Ctrl-C stops it at once.
+
+    Note: cuDNN
+        The GPU must be available when the layer is built. As with Keras's own layers, a layer that can use
+        cuDNN turns `jit_compile` off on TensorFlow. To keep one layer from using it, pass `use_cudnn=False`.
 
     Example:
         >>> layer = ksl.layers.GRU(8, name="gru")
@@ -47,11 +68,11 @@ def use_kernels(mode: Mode) -> contextlib.AbstractContextManager:
 
 
 def paths_taken(model: keras.Layer) -> dict[str, str]:
-    """How each recurrent layer in `model` ran, when it was last called or traced.
+    """Reports how each recurrent layer in `model` ran when it was last called or traced.
 
     Returns:
-        For each layer's `path`: "CPU kernel", "cuDNN", "ONNX operator", "loop, because ..." or "not called
-        yet".
+        A dictionary from each layer's `path` to "CPU kernel", "cuDNN", "ONNX operator", "loop, because ..."
+        or "not called yet".
 
     Example:
         >>> layer = ksl.layers.LSTM(8, layer_norm=True, name="lstm")

@@ -11,13 +11,13 @@ from keras_seqlab.layers.recurrent.cell import Cell
 
 @register
 class SimpleRNN(Recurrent):
-    """Elman's network. With a prime for the step before:
+    """Elman's network, which has no gates. With `h'` for the previous time step's state:
 
         h = tanh(x W + h' U + b)
 
-    It takes the place of `keras.layers.SimpleRNN`, with the same arguments and weights: `kernel`
-    (features, units), `recurrent_kernel` (units, units) and `bias` (units,). The state is `hidden`.
-    `Recurrent` describes the arguments and the shapes.
+    It replaces `keras.layers.SimpleRNN`, and has the same arguments and weights: `kernel` (features, units),
+    `recurrent_kernel` (units, units) and `bias` (units,). The state is `hidden`, which a trace also shows as
+    `candidate`. `Recurrent` describes the arguments and the shapes.
 
     Example:
         >>> tuple(ksl.layers.SimpleRNN(8)(np.ones((2, 5, 3))).shape)

@@ -35,15 +35,15 @@ def check_state(owner: str, state: Sequence[Tensor], specs: Sequence[StateSpec],
 class Memory:
     """The state that a stateful layer carries from one call to the next.
 
-    Its variables are no weights: `get_weights`, `set_weights` and saved files leave them out, so weights
+    Its variables are not weights: `get_weights`, `set_weights` and saved files leave them out, so weights
     move freely between a stateful layer and a plain one.
     """
 
     def __init__(self, layer: keras.Layer, specs: Sequence[StateSpec], batch_size: int | None) -> None:
         if batch_size is None:
             raise ValueError(
-                f"The stateful layer '{layer.name}' keeps one state for each row, so it needs a fixed "
-                "batch size. Received None. Use `keras.Input(batch_shape=(batch, time, features))`."
+                f"The stateful layer '{layer.name}' keeps a state for each batch element, so it needs a "
+                "fixed batch size. Received None. Use `keras.Input(batch_shape=(batch, time, features))`."
             )
 
         def zeros(name: str, shape: Shape, dtype: str) -> keras.Variable:
@@ -51,15 +51,15 @@ class Memory:
 
         self.batch_size = batch_size
         self.advice = (
-            f"The stateful layer '{layer.name}' was built for batches of {batch_size} rows. Keep that size, "
-            "in the last batch too, or copy the weights into a layer built for the new one."
+            f"The stateful layer '{layer.name}' was built for batches of {batch_size} sequences. Keep that "
+            "size, in the last batch too, or copy the weights into a layer built for the new size."
         )
         self.parts = [
             zeros(f"carried_{spec.name}", (batch_size, *spec.shape), spec.carried_as(layer.variable_dtype))
             for spec in specs
         ]
         # A flag, rather than a copy of the start, lets gradients reach a learned initial state.
-        # TensorFlow would keep an int32 on the host, where a step that is compiled for a GPU cannot reach it.
+        # TensorFlow would keep an int32 on the CPU, where a step that is compiled for a GPU cannot reach it.
         self.in_use = keras.Variable(
             _RESET, dtype="float32", trainable=False, autocast=False, name="carrying"
         )
@@ -70,7 +70,7 @@ class Memory:
         if sequences.shape[0] is None:
             return _backend.require_sizes(sequences, [self.batch_size], self.advice)
         if isinstance(sequences.shape[0], int) and sequences.shape[0] != self.batch_size:
-            raise ValueError(f"Received a batch of {sequences.shape[0]} rows. {self.advice}")
+            raise ValueError(f"Received a batch of {sequences.shape[0]} sequences. {self.advice}")
         return sequences
 
     def has_state(self) -> Tensor:
@@ -115,17 +115,18 @@ def warn_of_cut_windows(layer: keras.Layer, stride: int, sequences: Tensor, mask
     real, time = None if mask is None else _backend.values(mask), sequences.shape[1]
     if time is None or np.any((time if real is None else real.sum(axis=1)) % stride):
         warnings.warn(
-            f"'{layer.name}' makes one step of every {stride}, and keeps none for the next call, while "
-            f"'{stateful[0].name}' is stateful. Feed a multiple of {stride} real steps in each chunk but the "
-            "last, or the outputs will differ from those of the whole sequence.",
+            f"'{layer.name}' reduces every {stride} time steps to one and keeps none for the next call, but "
+            f"'{stateful[0].name}' is stateful. Feed a multiple of {stride} non-padding time steps in each "
+            "chunk but the last, or the outputs will differ from those of the whole sequence.",
             stacklevel=2,
         )
 
 
 def reset_states(model: keras.Layer) -> None:
-    """Makes every stateful layer in `model` start its next call afresh, however deep it stands.
+    """Makes every stateful layer in `model` start its next call from the initial state.
 
-    That includes Keras's own recurrent layers. `callbacks.ResetStates` does it during `fit`.
+    That includes nested layers and Keras's own recurrent layers. To reset during `fit`, use
+    `callbacks.ResetStates`.
 
     Example:
         >>> inputs = keras.Input(batch_shape=(2, None, 3))
