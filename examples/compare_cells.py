@@ -1,6 +1,21 @@
 """Trains each recurrent cell, at about equal size, to predict the next chord of Bach's chorales.
 
 python examples/compare_cells.py jsb-chorales-quarter.json     # from github.com/czhuang/JSB-Chorales-dataset
+
+It prints a table of losses and plots the learning curves, which needs the extra `plots`.
+
+Data: the JSB chorales of Allan and Williams at quarter notes, in the split of Boulanger-Lewandowski and
+others (229, 76 and 77 chorales). Nothing is added or transposed.
+
+Model: one recurrent layer and a dense one, as wide as 100,000 weights allow. The cell has weight noise 0.075
+and recurrent dropout 0.3, and its outputs have dropout 0.3.
+
+Training: up to 50 epochs of AdamW in batches of 8, with a learning rate that falls from 0.01 along a cosine,
+weight decay 0.1, gradients clipped to norm 1, and seed 0. These defaults were chosen for the LSTM on the
+validation set. The epoch with the best validation loss is scored on the test set.
+
+Loss: the negative log-likelihood in nats, summed over the 88 piano keys and averaged over every time step
+except each chorale's first.
 """
 
 import argparse
@@ -29,8 +44,14 @@ CELLS = {
 }
 KEYS = range(21, 109)  # the piano, in MIDI numbers
 
+# Settings
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("pieces", type=Path, help='JSON: "train", "valid" and "test", each a list of chord lists')
+parser.add_argument(
+    "pieces",
+    type=Path,
+    help='a JSON file whose "train", "valid" and "test" each hold a list of pieces of music;\n'
+    "a piece is a list of chords, and a chord is a list of MIDI note numbers",
+)
 parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
 parser.add_argument("--weights", type=int, default=100_000, help="the most weights that a model may have")
 parser.add_argument("--epochs", type=int, default=50)
@@ -58,7 +79,7 @@ def batches(rolls: list[np.ndarray], **options: int) -> ksl.data.BucketedDataset
 
 
 def nats(keys: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """Each step's negative log-likelihood, summed over the keys."""
+    """Each time step's negative log-likelihood, summed over the keys."""
     return keras.ops.sum(keras.ops.binary_crossentropy(keys, logits, from_logits=True), axis=-1)
 
 
@@ -85,6 +106,7 @@ def widest(cell: Callable) -> int:
     return 4 * max(1, bisect.bisect(range(4, 2 * int(args.weights**0.5), 4), args.weights, key=size))
 
 
+# Data
 try:
     pieces = json.loads(args.pieces.read_bytes())
     rolls = {part: [piano_roll(p) for p in pieces[part] if len(p) > 1] for part in ("train", "valid", "test")}
@@ -92,11 +114,12 @@ except (OSError, ValueError, KeyError, TypeError) as error:
     parser.error(f'{args.pieces} must be JSON with "train", "valid" and "test" lists of pieces: {error!r}')
 if empty := [part for part in rolls if not rolls[part]]:
     parser.error(f"{args.pieces} has no piece of at least two chords in {empty}.")
-# One batch each, so that every step counts alike: Keras's means weigh a batch by its rows, not its steps.
+# One batch each, so that all time steps count equally. Keras weights a batch by its number of sequences.
 valid, test = (batches(rolls[part], batch_size=len(rolls[part]), lengths=1) for part in ("valid", "test"))
 # Starting from how often each key sounds saves the first epochs.
 frequencies = np.clip(np.concatenate(rolls["train"])[:, :-1].mean(axis=0), 1e-4, 1 - 1e-4)
 
+# Train and score each cell
 figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
 print("| Cell | Units | Weights | Best epoch | Valid | Test | CPU seconds |\n|---|" + "---:|" * 6)
 for name in args.cells:
@@ -121,7 +144,8 @@ for name in args.cells:
     )
     axes.plot(range(1, len(curve) + 1), curve, label=f"{name}: {min(curve):.2f}")
 
-axes.set(title="Validation loss", xlabel="epoch", ylabel="nats a step")
+# Plot the learning curves
+axes.set(title="Validation loss", xlabel="epoch", ylabel="nats per time step")
 axes.set_ylim(top=min(axes.get_ylim()[1], axes.dataLim.ymin + 1.5), bottom=axes.dataLim.ymin - 0.05)
 axes.legend()
 args.plot.parent.mkdir(parents=True, exist_ok=True)

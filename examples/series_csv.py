@@ -37,7 +37,7 @@ def read_columns(
     """The values under each column, oldest first: by date if a column holds dates, else in the file's order.
 
     With `gaps`, a missing value is NaN, and so is a step that regular dates leave out. Raises a ValueError
-    that names the line of anything it would have to guess.
+    that names the line of anything that is ambiguous.
     """
     if path.stat().st_size > MAX_FILE:
         raise ValueError(f"The file has over {MAX_FILE:,} bytes, the limit. Keep only the columns needed.")
