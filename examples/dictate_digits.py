@@ -1,11 +1,20 @@
-"""Takes down speech, such as strings of digits: mel features, convolutions, an LSTM and CTC.
+"""Trains a small speech recognizer, prints its error rate on held-out recordings, and transcribes WAV files.
 
 python examples/dictate_digits.py recordings --transcribe my_number.wav
 python examples/dictate_digits.py my_list.csv --live --transcribe my_number.wav
 
-Give it a folder with one word a file, named `<word>_<speaker>_<take>.wav` as in the Free Spoken Digit
-Dataset, or a list with a WAV file and its transcript on each line. Where each recording is one word, those
-of a speaker are joined into strings, so the network never learns where a word begins.
+The recordings may have any sample rate and number of channels. Give them in one of two forms:
+
+- A folder with one word in each file, named `<word>_<speaker>_<take>.wav` as in the Free Spoken Digit
+  Dataset. Takes 0 to 4 are held out for testing.
+- A list with a WAV file and its transcript on each line, separated by a comma, semicolon, tab, `|` or space.
+  Paths start from the list's folder. With more than two columns, name them in a first line, such as
+  `file,transcript,speaker`. Capitals and the punctuation around words are dropped. A tenth of the list is
+  held out for testing.
+
+If every recording is one word, those of each speaker are joined into strings of words, so the model is never
+told where a word begins. It reads augmented mel features with convolutions and an LSTM, and is trained with
+CTC. The accuracy of --live and --letters has not been measured on real speech.
 """
 
 import argparse
@@ -22,19 +31,29 @@ import keras_seqlab as ksl
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("recordings", type=Path, help="a folder of WAV files, or a list of them with transcripts")
+parser.add_argument("--test-speaker", help="test on this speaker alone, and train on the others")
+parser.add_argument("--copies", type=int, default=20, help="augmented copies of each recording (default: 20)")
+parser.add_argument("--epochs", type=int, default=6, help="passes over all the copies (default: 6)")
+parser.add_argument("--transcribe", type=Path, nargs="+", default=[], help="WAV files to transcribe")
 parser.add_argument(
-    "--test-speaker", help="test on this speaker, rather than on takes 0 to 4 or a tenth of a list"
+    "--live",
+    action="store_true",
+    help="train a unidirectional model, read those files 0.25 s at a time, and print the text as it grows",
 )
-parser.add_argument("--copies", type=int, default=20, help="varied copies of each recording to train on")
-parser.add_argument("--epochs", type=int, default=6)
-parser.add_argument("--transcribe", type=Path, nargs="+", default=[], help="WAV files to take down")
 parser.add_argument(
-    "--live", action="store_true", help="train a one-way model, and read those files in chunks"
+    "--letters",
+    action="store_true",
+    help="learn letters instead of whole words, which suits more than a few dozen words",
 )
-parser.add_argument("--letters", action="store_true", help="learn letters, for more than a few dozen words")
-parser.add_argument("--language-model", type=Path, help="an ARPA file of the words")
-parser.add_argument("--word-bonus", type=float, help="raise it from 0 if words go missing")
-parser.add_argument("--encoding", default="utf-8", help="of the list")
+parser.add_argument(
+    "--language-model",
+    type=Path,
+    help="decode with this ARPA file instead of a lexicon of the training words",
+)
+parser.add_argument(
+    "--word-bonus", type=float, help="the decoder's word_bonus: raise it from 0 if words go missing"
+)
+parser.add_argument("--encoding", default="utf-8", help="the text encoding of the list")
 args = parser.parse_args()
 keras.utils.set_random_seed(0)
 
@@ -68,6 +87,7 @@ def labels_of(words: list[str]) -> list[str]:
     return list(" ".join(words)) if args.letters else words
 
 
+# Data
 train, test = [], []
 try:
     source = args.recordings
@@ -102,11 +122,12 @@ train_data = ksl.data.BucketedDataset(
 )
 dev_data = ksl.data.BucketedDataset(*join(dev, 5), labels=labels, lengths=1)
 
+# Model
 stride = 2 if args.letters else 3  # the model gives a frame for every 2 * stride frames of features
 if args.live:
     front = [layers.Conv1D(96, 8, strides=stride, padding="causal", activation="relu")]
     recurrent = ksl.layers.PeepholeLSTM(128, return_sequences=True)
-else:  # pooling over frequency forgives a voice whose resonances lie higher or lower
+else:  # pooling over frequency helps with voices whose resonances are higher or lower
     front = [
         layers.Reshape((-1, BANDS, 1)),
         layers.Conv2D(16, 5, padding="same", activation="relu"),
@@ -118,22 +139,30 @@ else:  # pooling over frequency forgives a voice whose resonances lie higher or 
     recurrent = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(64, return_sequences=True))
 model = keras.Sequential(
     [
-        *(keras.Input((None, BANDS)), layers.Masking(), ksl.layers.Subsample(2, mode="mean")),
+        keras.Input((None, BANDS)),
+        layers.Masking(),
+        ksl.layers.Subsample(2, mode="mean"),
         *map(ksl.layers.Masked, front),
-        *(layers.LayerNormalization(), layers.Dropout(0.1), recurrent, layers.Dropout(0.1)),
+        layers.LayerNormalization(),
+        layers.Dropout(0.1),
+        recurrent,
+        layers.Dropout(0.1),
         layers.Dense(len(labels)),
     ]
 )
+
+# Training
 steps = args.epochs * len(train_data)
-rate = keras.optimizers.schedules.CosineDecay(
+learning_rate = keras.optimizers.schedules.CosineDecay(
     0.0, steps, warmup_target=5e-3, warmup_steps=min(30, steps // 10)
 )
 model.compile(
-    keras.optimizers.AdamW(rate, weight_decay=0.05, beta_2=0.98, global_clipnorm=5), ksl.losses.CTC()
+    keras.optimizers.AdamW(learning_rate, weight_decay=0.05, beta_2=0.98, global_clipnorm=5), ksl.losses.CTC()
 )
 scores = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.label_error_rate])
 model.fit(train_data, epochs=args.epochs, callbacks=[scores], verbose=2)
 
+# Result
 x, references = join(test, 5 if are_single_words else 1)
 texts = decoder(ksl.data.BucketedDataset(x + dictated * (not args.live), lengths=1).predict(model))
 predictions = [labels_of(text.split()) for text in texts[: len(x)]]
@@ -144,12 +173,8 @@ print(f"Test strings without an error: {ksl.metrics.sequence_accuracy(references
 def listen(path: Path) -> str:
     """Reads a quarter of a second at a time, as a microphone would give it, and prints each new text."""
     rate, samples = open_wav(path)
-    to_features, to_logits, to_text, shown = (
-        LiveFeatures(rate),
-        ksl.models.Stream(model),
-        decoder.stream(),
-        "",
-    )
+    to_features, to_logits, to_text = LiveFeatures(rate), ksl.models.Stream(model), decoder.stream()
+    shown = ""
     for start in range(0, len(samples), rate // 4):
         chunk = samples[start : start + rate // 4].mean(axis=1, dtype="float64")
         (text,) = to_text(to_logits(to_features(chunk)[None]))
@@ -159,7 +184,6 @@ def listen(path: Path) -> str:
     return to_text.finish()[0]
 
 
-for path, text in zip(
-    args.transcribe, map(listen, args.transcribe) if args.live else texts[len(x) :], strict=True
-):
+transcripts = map(listen, args.transcribe) if args.live else texts[len(x) :]
+for path, text in zip(args.transcribe, transcripts, strict=True):
     print(f"{path}: {text}")

@@ -1,9 +1,12 @@
-"""Reads printed or handwritten lines of text: masked convolutions, `BRNN(PeepholeLSTM)` and CTC.
+"""Trains a model to read images of printed or handwritten lines, and prints its character error rate.
 
 python examples/read_lines.py lines --read new_line.png
 
-The folder holds an image of each line, such as `a1.png`, and its text in `a1.gt.txt` or `a1.txt`. Where there
-is no text file at all, as in sets of captchas, each image's name is its text. It needs the `images` extra.
+The folder holds an image of each line, such as `a1.png`, and its text in `a1.gt.txt` or `a1.txt`. If it has
+no text files at all, as is usual for captchas, each image's name is its text. A tenth of the lines is held
+out for validation, and another tenth for testing.
+
+The model has masked convolutions, a bidirectional LSTM and the CTC loss. The script needs the extra `images`.
 """
 
 import argparse
@@ -19,12 +22,12 @@ from PIL import Image, ImageOps
 import keras_seqlab as ksl
 
 HEIGHT = 32
-MAX_WIDTH = 100_000  # pixels at that height, and bytes of text
+MAX_WIDTH = 100_000  # the limit on an image's width at that height, and on the bytes of its text
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("lines", type=Path, help="a folder of line images with their texts")
-parser.add_argument("--epochs", type=int, default=20)
+parser.add_argument("--epochs", type=int, default=20, help="passes over the training lines (default: 20)")
 parser.add_argument("--read", type=Path, nargs="+", default=[], help="images to read after training")
 args = parser.parse_args()
 keras.utils.set_random_seed(0)
@@ -36,7 +39,7 @@ def columns(path: Path) -> np.ndarray:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
     except OSError as error:
-        parser.error(f"'{path}' is no readable image: {error}")
+        parser.error(f"'{path}' is not a readable image: {error}")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     size = (max(round(image.width * HEIGHT / image.height), 4), HEIGHT)
@@ -64,6 +67,7 @@ def transcript(image: Path) -> str:
     return text
 
 
+# Data
 files = sorted(path for path in args.lines.glob("*") if not path.name.startswith("."))
 images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
 if len(images) < 3:
@@ -82,8 +86,9 @@ train_data, dev_data = (
     for part in (train, dev)
 )
 
+# Model
 model = keras.Sequential([keras.Input((None, HEIGHT, 1)), layers.Masking()])
-for filters, pool in (16, (2, 2)), (32, (1, 2)):  # a step for every two columns
+for filters, pool in (16, (2, 2)), (32, (1, 2)):  # one time step for every two columns
     model.add(ksl.layers.Masked(layers.Conv2D(filters, 3, padding="same", activation="relu")))
     model.add(ksl.layers.Masked(layers.MaxPooling2D(pool)))
 model.add(ksl.layers.Masked(layers.Reshape((-1, HEIGHT // 4 * 32))))
@@ -92,13 +97,15 @@ model.add(layers.LayerNormalization())
 model.add(ksl.layers.BRNN(ksl.layers.PeepholeLSTM(64, return_sequences=True, dropout=0.1)))
 model.add(layers.Dense(len(labels)))
 
-rate = keras.optimizers.schedules.CosineDecay(5e-3, args.epochs * len(train_data))
-model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), ksl.losses.CTC())
+# Training
+learning_rate = keras.optimizers.schedules.CosineDecay(5e-3, args.epochs * len(train_data))
+model.compile(keras.optimizers.Adam(learning_rate, global_clipnorm=5), ksl.losses.CTC())
 scores = ksl.callbacks.LabellingMetrics(dev_data, [ksl.metrics.label_error_rate])
 model.fit(train_data, epochs=args.epochs, callbacks=[scores], verbose=2)
 
+# Result
 data = ksl.data.BucketedDataset([x[i] for i in test] + new, labels=labels)
-read = ["".join(row) for row in data.predict(model, decode=ksl.decoding.ctc_beam_search)]
+read = ["".join(line) for line in data.predict(model, decode=ksl.decoding.ctc_beam_search)]
 error_rate = ksl.metrics.label_error_rate([texts[i] for i in test], read[: len(test)])
 print(f"Test character error rate: {error_rate:.2%} on {len(test)} lines")
 for path, text in zip(args.read, read[len(test) :], strict=True):

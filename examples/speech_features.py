@@ -1,4 +1,4 @@
-"""Turns sound into frames of features, and varies both for training, for `dictate_digits.py`."""
+"""Turns sound into frames of features, and augments both for training, for `dictate_digits.py`."""
 
 import functools
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import numpy as np
 from scipy import fft
 
 RATE, BANDS, FRAMES_A_SECOND = 8000, 24, 100
-FLOOR = 0.001  # energies under this share of the speech's tell more about the room than about the words
+FLOOR = 0.001  # energy below this fraction of the speech's level is mostly background noise
 SILENCE = np.log(FLOOR) / 2.5
 
 
@@ -31,7 +31,7 @@ def energies(sound: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def features(sound: np.ndarray) -> np.ndarray:
-    """Log mel energies over each band's level in the loud frames, which belongs to voice and microphone."""
+    """Log mel energies, divided by each band's level in the loud frames to even out microphones."""
     mel, _ = energies(np.pad(sound, RATE // 80), RATE)
     levels = np.exp(np.average(np.log(mel), axis=0, weights=np.sqrt(mel.sum(axis=1))))
     return (np.log(mel / levels + FLOOR) / 2.5).astype("float32")
@@ -64,7 +64,7 @@ def vary_sounds(sounds: Iterable[np.ndarray], rng: np.random.Generator) -> list[
 
 
 def vary_features(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A batch as other voices might say it: warped in time and frequency, recoloured, and partly hidden."""
+    """A batch as other voices might say it: warped in time and frequency, filtered, and partly masked."""
     (batch, time, _), real = x.shape, x.any(axis=2, keepdims=True)
 
     def smooth_noise(frames_apart: int, points_in_frequency: int) -> np.ndarray:

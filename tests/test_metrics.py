@@ -77,7 +77,7 @@ def test_published_scores_of_wnut_submissions(data_dir, name, published):
         (metrics.label_accuracy, [[1]], [[1, 0]], "Sequence 0 has 1 reference labels and 2"),
         (metrics.label_accuracy, [["O"]], [[0]], "names on both sides"),
         (metrics.label_accuracy, [[0, 1]], np.zeros((1, 2, 3)), "Decode a model's scores"),
-        (metrics.sequence_accuracy, [[1]], [[[1], []]], "one result a row"),
+        (metrics.sequence_accuracy, [[1]], [[[1], []]], "one result for each sequence"),
         (metrics.label_error_rate, "abc", "abd", "Put a single sequence in a list"),
         (metrics.label_error_rate, [1, 2], [1, 2], "Put a single sequence in a list"),
         (metrics.label_error_rate, [[]], [[1]], "hold no labels"),
@@ -109,7 +109,11 @@ def test_label_scores_equal_those_of_the_confusion_matrix():
 
 @pytest.mark.parametrize(
     ("predictions", "message"),
-    [([0.2, 0.9], "best class first"), (np.eye(2), "one of each a step"), (["0", "1"], "names on both")],
+    [
+        ([0.2, 0.9], "best class first"),
+        (np.eye(2), "one of each for every step"),
+        (["0", "1"], "names on both"),
+    ],
 )
 def test_label_scores_name_what_is_no_label(predictions, message):
     with pytest.raises((TypeError, ValueError), match=message):

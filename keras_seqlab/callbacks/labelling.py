@@ -17,23 +17,26 @@ Metric = Callable[[list, list], float | EntityScores | LabelScores]
 class LabellingMetrics(keras.callbacks.Callback):
     """Decodes held-out data after each epoch, and writes scores into the logs as `val_<metric's name>`.
 
-    List it before the callbacks that read them, such as `EarlyStopping("val_entity_f1", mode="max")`.
-    `ksl.metrics.entity_scores` writes `val_entity_precision`, `val_entity_recall` and `val_entity_f1`, and
-    the three again for each type in `data`, as in `val_entity_f1_person`.
-    `ksl.metrics.label_scores` writes `val_macro_precision`, `val_macro_recall`, `val_macro_f1` and
-    `val_label_accuracy`, and the three for each label in `data`, as in `val_label_f1_NOUN`.
+    List it before the callbacks that read the scores, such as `EarlyStopping` and `ModelCheckpoint`, and give
+    those `mode="max"` or `mode="min"`. Some metrics write several scores:
 
-    Under our CTC loss it also writes `val_impossible_rows`, the number of rows with too few frames for their
-    labels. The loss's `from_logits` and `blank_index` go to any decoder that takes them.
+    - `ksl.metrics.entity_scores` writes `val_entity_precision`, `val_entity_recall` and `val_entity_f1`. It
+      writes the same three for each entity type in `data`, as in `val_entity_f1_person`.
+    - `ksl.metrics.label_scores` writes `val_macro_precision`, `val_macro_recall`, `val_macro_f1` and
+      `val_label_accuracy`. It also writes three scores for each label in `data`, as in `val_label_f1_NOUN`.
+
+    With `ksl.losses.CTC` it also writes `val_impossible_rows`, which is the number of sequences with too few
+    frames for their labels. The loss's `from_logits` and `blank_index` are passed to any decoder that takes
+    them.
 
     Args:
-        data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays. Steps that the model's
-            mask leaves out, whose own sample weight is 0, or whose label is the loss's `ignore_class`, are
-            not scored. The windows that a `BertTagger` made of a long sentence are scored as one.
-        metrics: Functions of references and predictions, such as those in `ksl.metrics`. A dictionary
-            names them.
-        decode: Turns a list of unpadded outputs into label ids. By default `ctc_greedy` under our CTC loss,
-            `viterbi` for a CRF's potentials, and otherwise `argmax`.
+        data: A `BucketedDataset` with targets, or a pair `(x, y)` of padded arrays. A step is not scored if
+            the model's mask marks it as padding, if its own sample weight is 0, or if its label is the loss's
+            `ignore_class`. If a `BertTagger` has cut a long sentence into windows, they are scored together.
+        metrics: Functions of references and predictions, such as those in `ksl.metrics`. Pass a dictionary to
+            choose their names.
+        decode: Turns a list of unpadded outputs into label ids. By default it is `ctc_greedy` with
+            `ksl.losses.CTC`, `viterbi` for a CRF's potentials, and otherwise `argmax`.
         labels: For a pair of arrays, the labels' names in order of id. Entity scores need them.
         prefix: What the names in the logs begin with.
 
@@ -63,7 +66,8 @@ class LabellingMetrics(keras.callbacks.Callback):
             raise ValueError("`labels` is for a pair of arrays. Give a `BucketedDataset` its own `labels`.")
         if not isinstance(data, BucketedDataset) or (targets := data._sequences("y")) is None:
             raise ValueError(
-                "`data` must be a `BucketedDataset`, or a pair `(x, y)`, with one sequence of labels a row."
+                "`data` must be a `BucketedDataset`, or a pair `(x, y)`, with a sequence of labels for each "
+                "example."
             )
         if not isinstance(metrics, Mapping):
             listed = list(metrics) if isinstance(metrics, Iterable) else [metrics]
@@ -118,9 +122,9 @@ class LabellingMetrics(keras.callbacks.Callback):
             return
         if rows := [index for index, row in enumerate(self._targets) if blank in row]:
             raise ValueError(
-                f"Row {rows[0]} has the label {self._data.labels[blank]!r}, but its id, {blank}, is CTC's "
-                "blank. Put a name such as '<blank>' in that place of `labels`, and give the model one more "
-                "class."
+                f"Sequence {rows[0]} has the label {self._data.labels[blank]!r}, but its id, {blank}, is "
+                "CTC's blank. Put a name such as '<blank>' at that position of `labels`, and give the model "
+                "one more class."
             )
 
     def _transcripts(self, outputs: list, ctc: losses.CTC) -> tuple[list, Sequence]:
@@ -140,8 +144,8 @@ class LabellingMetrics(keras.callbacks.Callback):
         for index, row in enumerate(references):
             if (strays := row[(row < 0) | (row >= size)]).size:
                 raise ValueError(
-                    f"Row {index} of `data` has the id {strays[0]}, which is no label. Correct it, or leave "
-                    "that step out by a mask, a sample weight of 0 or the loss's `ignore_class`."
+                    f"Sequence {index} of `data` has the id {strays[0]}, which is not a label. Correct it, "
+                    "or leave that step out by a mask, a sample weight of 0 or the loss's `ignore_class`."
                 )
 
     def _tags(self) -> tuple[list, Sequence]:
@@ -169,7 +173,7 @@ def _joined(rows: Sequence, windows: list[range]) -> list[np.ndarray]:
 
 
 def _at_real_steps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """Drops the values of masked steps, such as padding or a word's later pieces."""
+    """Drops the values of masked steps, such as padding or a word's later tokens."""
     if mask is None or len(values) > len(mask) or len(values) == mask.sum():
         return values
     return values[mask[: len(values)]]

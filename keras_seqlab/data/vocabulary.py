@@ -23,17 +23,18 @@ _EDGE, _FIRST_CHARACTER = 2, 3
 
 
 class Vocabulary:
-    """Numbers the words of a training text, and their characters. Id 0 is padding.
+    """Gives ids to the words of a training text and to their characters. Id 0 is padding.
 
-    A word that is not listed counts as its lower-case form, or else as one of two unknown words: with a
-    capital or without. An accent counts the same whether it is composed with its letter or not.
+    A word that was not in the text gets the id of its lower-case form, if that was. Otherwise it gets one of
+    two ids for unknown words, depending on whether it begins with a capital. Words are normalized to Unicode
+    NFC, so it does not matter how an accent is encoded.
 
     Args:
-        sentences: Lists of words. The same ones always give the same ids.
-        lowercase: Whether word ids ignore case. Characters keep it.
+        sentences: Lists of words. The same sentences always give the same ids.
+        lowercase: Whether word ids ignore case. Character ids always keep it.
 
     Attributes:
-        num_words, num_characters: The rows that an embedding of each needs.
+        num_words, num_characters: The `input_dim` that an `Embedding` of words or of characters needs.
 
     Example:
         >>> vocabulary = ksl.data.Vocabulary([["a", "cat"], ["a", "dog"]])
@@ -110,7 +111,7 @@ class Vocabulary:
     def encode_characters(self, sentences: Iterable[Iterable[str]], *, width: int = 16) -> list[np.ndarray]:
         """Each sentence's character ids: (words, width).
 
-        A mark stands at both ends of a word. A word too long for `width` loses its middle.
+        A boundary id is added at both ends of a word. A word that is too long for `width` loses its middle.
         """
         width = _checks.count("width", width, minimum=3)
         composed = _composed(sentences)
@@ -125,9 +126,10 @@ class Vocabulary:
         return [np.array([*map(spell, words)], np.int32).reshape(-1, width) for words in composed]
 
     def hide_rare(self, ids: np.ndarray, rng: np.random.Generator, *, strength: float = 0.5) -> np.ndarray:
-        """Makes a word seen `n` times unknown with probability `strength / (strength + n)`.
+        """Replaces words by the unknown word at random, so that a model learns to handle new words.
 
-        As a `BucketedDataset`'s `augment`, it teaches a model what to do with unknown words.
+        A word that was seen `n` times is replaced with probability `strength / (strength + n)`. Pass this
+        method as the `augment` of a `BucketedDataset`.
         """
         hidden = rng.random(np.shape(ids)) < strength / (strength + self._counts[ids])
         return np.where(hidden, self._if_hidden[ids], ids)

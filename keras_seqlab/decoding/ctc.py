@@ -1,4 +1,4 @@
-"""Reading labels off a CTC model's frames."""
+"""Decoding a CTC model's outputs into label ids."""
 
 import dataclasses
 from typing import Any
@@ -13,13 +13,14 @@ from keras_seqlab.decoding._ctc.frames import log_probabilities
 
 @dataclasses.dataclass(frozen=True)
 class Hypothesis:
-    """One reading of a row.
+    """One decoding of a sequence, from `ctc_greedy` or `ctc_beam_search` with `return_details=True`.
 
     Attributes:
         label_ids: The label ids, without blanks.
-        frames: Where each label starts in its most probable alignment, counting real frames from 0.
-        log_probability: Of the one best alignment in greedy decoding. In beam search, of all the labels'
-            alignments that stayed in the beam.
+        frames: The frame at which each label starts in the most probable alignment. The non-padding frames of
+            the logits are counted from 0.
+        log_probability: In greedy decoding, that of the best alignment. In beam search, the sum over all
+            alignments of these labels that stayed in the beam.
     """
 
     label_ids: list[int]
@@ -38,10 +39,10 @@ def ctc_greedy(
     """Takes each frame's best class, merges repeats and drops blanks.
 
     Args:
-        logits: (batch, frames, classes), or a list of unpadded rows.
-        mask: (batch, frames), true at real frames. By default, the mask that comes with a tensor.
+        logits: (batch, frames, classes), or a list of unpadded sequences.
+        mask: (batch, frames), false at padding. By default, the mask that comes with a tensor.
         from_logits, blank_index: As for `ksl.losses.CTC`.
-        return_details: Give each row's `Hypothesis` in place of its list of label ids.
+        return_details: Whether to return a `Hypothesis` for each sequence, instead of a list of label ids.
 
     Example:
         >>> logits = 9 * np.eye(3)[[[1, 1, 0, 1]]]
@@ -66,14 +67,15 @@ def ctc_beam_search(
     n_best: int | None = None,
     return_details: bool = False,
 ) -> list:
-    """Prefix beam search (Hannun et al. 2014): it sums each labelling's probability over its alignments.
+    """Prefix beam search (Hannun et al. 2014), which sums a labelling's probability over its alignments.
 
-    Time and memory are linear in the frames. For text, and to search among words, use `CTCDecoder`.
+    It returns a list of label ids for each sequence. Time and memory are linear in the number of frames. To
+    get text, or to use a lexicon or a language model, use `CTCDecoder`.
 
     Args:
         logits, mask, from_logits, blank_index, return_details: As for `ctc_greedy`.
-        num_beams: How many prefixes survive each frame.
-        n_best: Give each row a list of up to this many results, best first, in place of the best one.
+        num_beams: How many prefixes are kept after each frame.
+        n_best: If given, each sequence gets a list of up to this many results, with the best first.
 
     Example:
         >>> logits = np.log([[[0.6, 0.4], [0.6, 0.4]]])

@@ -13,7 +13,7 @@ _MOST_PAIRS = 20_000_000_000  # of a frame and a label; about 80 minutes of spee
 
 
 class LabelSpan(NamedTuple):
-    """Where one label stands. Times count the real frames of the logits from 0.
+    """The frames of one label. The non-padding frames of the logits are counted from 0.
 
     Attributes:
         start: Its first frame.
@@ -31,13 +31,13 @@ def ctc_align(
 ) -> list[list[LabelSpan]]:
     """The frames of each label in the most probable alignment that spells `label_ids`.
 
-    It is the exact maximum of `∏ p(path[t] | frame t)` over those alignments, by Viterbi's algorithm, so the
-    time grows with the frames times the labels.
+    Viterbi's algorithm finds the exact maximum of `∏ p(path[t] | frame t)` over those alignments. Its time
+    grows with the number of frames times the number of labels, which may be at most 20,000,000,000.
 
     Args:
         logits: (batch, frames, classes), or a list of unpadded sequences.
         label_ids: The transcripts: (batch, labels), padded as for `ksl.losses.CTC`, or a list of lists.
-        mask: (batch, frames), true at real frames. By default, the mask that comes with a tensor.
+        mask: (batch, frames), false at padding. By default, the mask that comes with a tensor.
         from_logits, blank_index: As for `ksl.losses.CTC`.
 
     Returns:
@@ -54,7 +54,7 @@ def ctc_align(
     )
     if len(transcripts) != len(rows):
         raise ValueError(
-            f"`label_ids` has {len(transcripts)} transcripts for {len(rows)} sequences. Give one each."
+            f"`label_ids` has {len(transcripts)} transcripts for {len(rows)} sequences. Give one for each."
         )
     results = []
     for index, ((frames, ids), transcript) in enumerate(zip(rows, transcripts, strict=True)):

@@ -22,27 +22,37 @@ class CTCDecoder:
 
         ln p(text | frames) + language_model_weight · ln p(text) + word_bonus · words + the hotwords' bonuses
 
-    `p(text | frames)` is summed over all alignments, whatever separators they have at the ends or doubled.
-    `p(text)` is that of one whole sentence. Time and memory are linear in the frames.
+    `p(text | frames)` is summed over all alignments, including those with doubled separators or with
+    separators at the ends. `p(text)` is the language model's probability of the text as one sentence. Time
+    and memory are linear in the number of frames.
 
-    The letter case of the lexicon, the language model and the hotwords need not be that of the labels.
+    **Unknown words.** Without a lexicon, a word that the language model lacks can still be written. It gets
+    the probability of `<unk>`, or 1e-10 if that is more, times the probability of choosing its letters at
+    random. That last factor is left out for a word that is in the lexicon or the hotwords.
+
+    **Letter case.** The lexicon, the hotwords and the language model may each use another case than the
+    labels. The text has the lexicon's spelling, or that of the labels if there is no lexicon. If the labels
+    have both cases, a word may also be written with a capital or in capitals.
 
     Args:
-        labels: The name of each class in order of id, the blank included, or a dictionary of names and ids.
-            They may be characters, subwords with a space or "▁" in front of a word, WordPiece's subwords, or
-            whole words. `<s>`, `</s>`, `<unk>`, `[PAD]` and the like count as blanks.
-        lexicon: The only words that may be written: a list, or a UTF-8 file with a word on each line.
-        language_model: The path of an n-gram model of words: an ARPA file, which may be gzipped, or with a
-            `lexicon` also KenLM's binary format. It needs the extra `ngrams`.
-        language_model_weight: Multiplies the model's natural logarithms.
-        word_bonus: Added for each word. Raise it if words go missing, as they do where a lexicon fits
-            the frames worse than silence does. Lower it if words are split. By default it is 0, and there is
-            a warning when words go missing.
-        hotwords: Words or phrases to favour: a list, or a dictionary with a bonus for each. They join the
-            lexicon.
-        hotword_bonus: Added each time that an entry of that list is written.
-        separator: The label between words. By default " ", or else "|". With "", each label is a word.
-        num_beams: How many prefixes survive each frame.
+        labels: The name of each class in order of id, including the blank, or a dictionary of names and ids,
+            such as wav2vec2's `tokenizer.get_vocab()`. They may be characters, subword tokens with a space or
+            "▁" in front of a word, WordPiece tokens, or whole words. Special tokens such as `<s>`, `</s>`,
+            `<unk>` and `[PAD]` count as blanks.
+        lexicon: The only words that may be written, as a list or a UTF-8 file with a word on each line. A
+            warning names any words that the labels cannot spell.
+        language_model: The path of an n-gram model of words in the ARPA format, which may be gzipped. With a
+            `lexicon`, KenLM's binary format works too. It needs the extra `ngrams`.
+        language_model_weight: Multiplies the language model's log-probabilities, after the file's logarithms
+            to base 10 are converted to natural ones.
+        word_bonus: Added to the score for each word. Raise it if words go missing, which happens where
+            silence fits the frames better than any word of the lexicon. Lower it if words are split. By
+            default it is 0, and the decoder warns when words go missing.
+        hotwords: Words or phrases to favour, as a list or a dictionary with a bonus for each. They are added
+            to the lexicon. One that the labels cannot spell raises an error.
+        hotword_bonus: Added to the score each time that an entry of a list of `hotwords` is written.
+        separator: The label between words. By default it is " ", or else "|". With "", each label is a word.
+        num_beams: How many prefixes are kept after each frame.
         from_logits, blank_index: As for `ksl.losses.CTC`.
 
     Example:
@@ -88,13 +98,14 @@ class CTCDecoder:
     def __call__(
         self, logits: Any, mask: Any = None, *, n_best: int | None = None, return_details: bool = False
     ) -> list:
-        """The text of each sequence.
+        """Returns the text of each sequence.
 
         Args:
             logits: (batch, frames, classes), or a list of unpadded sequences.
-            mask: (batch, frames), true at real frames. By default, the mask that comes with a tensor.
-            n_best: Give each sequence a list of up to this many results, best first.
-            return_details: Give a `Transcript`, with the words' times and confidences, in place of a string.
+            mask: (batch, frames), false at padding. By default, the mask that comes with a tensor.
+            n_best: If given, each sequence gets a list of up to this many results, with the best first.
+            return_details: Whether to return a `Transcript`, with the words' times and confidences, instead
+                of a string.
         """
         start, results = self._starter(n_best, return_details), []
         for frames in self._frames(logits, mask):
@@ -104,7 +115,7 @@ class CTCDecoder:
         return results
 
     def stream(self, *, n_best: int | None = None, return_details: bool = False) -> "CTCStream":
-        """A new, independent stream. The arguments are those of a call, and apply to its `finish`."""
+        """Makes a new, independent `CTCStream`. The arguments apply to the results of its `finish`."""
         return CTCStream(self._frames, self._starter(n_best, return_details))
 
     def _starter(self, n_best: int | None, return_details: bool) -> Callable[[], Reading]:
@@ -121,6 +132,8 @@ class CTCStream:
     """Decodes a batch of sequences as their frames arrive. `CTCDecoder.stream` makes one.
 
     `finish` gives exactly what the decoder gives for the whole sequences, however they were cut into chunks.
+    The streams of one decoder are independent but share its language model, so a server can make one for
+    each client.
 
     Example:
         >>> stream = ksl.decoding.CTCDecoder(["<blank>", " ", "a", "b"]).stream()
@@ -141,7 +154,7 @@ class CTCStream:
 
         Args:
             logits: (batch, frames, classes), or a list of unpadded chunks. A chunk may have no frames.
-            mask: (batch, frames), true at real frames. By default, the mask that comes with a tensor.
+            mask: (batch, frames), false at padding. By default, the mask that comes with a tensor.
         """
         chunks = list(self._frames(logits, mask))  # so that a bad chunk changes nothing
         self._readings = self._readings or [self._start() for _ in chunks]
@@ -155,10 +168,10 @@ class CTCStream:
         return [reading.so_far() for reading in self._readings]
 
     def finish(self, rows: int | Iterable[int] | None = None) -> list:
-        """Ends the sequences, returns their results, and starts them afresh.
+        """Ends the sequences and returns their results. The next frames then start new sequences.
 
         Args:
-            rows: The indices in the batch of those to end, or a boolean for each. By default, all.
+            rows: Which sequences of the batch to end, as indices or as a boolean for each. By default, all.
         """
         indices = self._indices(rows)
         results = [self._readings[index].finish() for index in indices]
@@ -166,7 +179,10 @@ class CTCStream:
         return results
 
     def reset(self, rows: int | Iterable[int] | None = None) -> None:
-        """Forgets the sequences that `rows` names, as in `finish`. After all, the batch size may change."""
+        """Discards the sequences that `rows` selects, as in `finish`.
+
+        After a reset without `rows`, the next chunk may have another batch size.
+        """
         if rows is None:
             self._readings = []
         for index in self._indices(rows):

@@ -1,7 +1,7 @@
-"""One tag a step: from independent scores, or from a CRF's potentials.
+"""Choosing a tag for each time step, from independent scores or from a CRF's potentials.
 
-Each decoder takes a padded batch and its mask, and gives zeros at padding. A tensor brings its own mask.
-A list of unpadded rows, as `BucketedDataset.predict` returns, or a ragged tensor gives a list.
+Each decoder takes a padded batch and its mask, and gives zeros at padding. A tensor brings its own mask. For
+a ragged tensor or a list of unpadded sequences, as `BucketedDataset.predict` returns, the result is a list.
 """
 
 import itertools
@@ -16,7 +16,9 @@ from keras_seqlab.decoding._rows import Rows
 
 
 def argmax(logits: Any, mask: Any = None) -> Any:
-    """The best tag of each step on its own: (batch, time, tags) gives (batch, time).
+    """The best tag of each time step on its own. Logits (batch, time, tags) give ids (batch, time).
+
+    Padding gets the id 0. `mask` and lists of unpadded sequences work as for `viterbi`.
 
     Example:
         >>> ksl.decoding.argmax(np.array([[[0, 1], [2, 1], [0, 9]]]), [[True, True, False]]).tolist()
@@ -27,17 +29,20 @@ def argmax(logits: Any, mask: Any = None) -> Any:
 
 
 def viterbi(potentials: Any, mask: Any = None, *, return_log_probabilities: bool = False) -> Any:
-    """The most probable tags of each row: `argmax over y of Σ_t potentials[t, y[t - 1], y[t]]`.
+    """The most probable tags of each sequence: `argmax over y of Σ_t potentials[t, y[t - 1], y[t]]`.
+
+    It runs in NumPy.
 
     Args:
-        potentials: (batch, time, tags, tags) or the compact form, from `ksl.layers.CRF`, or a list of
-            unpadded rows.
-        mask: (batch, time), true at real steps. By default, the mask that comes with a tensor. The compact
-            form holds its own, even as an array.
-        return_log_probabilities: Also return each best path's log-probability, (batch,).
+        potentials: The output of `ksl.layers.CRF`, (batch, time, tags, tags) or the compact form. A ragged
+            tensor or a list of unpadded sequences, as `BucketedDataset.predict` returns, works too and needs
+            no mask.
+        mask: (batch, time), false at padding. By default, the mask that comes with a tensor. `model.predict`
+            drops masks, so pass one with its result, unless that is the compact form, which holds its own.
+        return_log_probabilities: Whether to also return each best path's log-probability, (batch,).
 
     Returns:
-        Tag ids, (batch, time) with 0 at padding, or a list for a list.
+        Tag ids, (batch, time), with 0 at padding. For a list or a ragged tensor, a list of unpadded arrays.
 
     Example:
         >>> potentials = ksl.layers.CRF(2)(np.log([[[0.2, 0.8], [0.5, 0.5], [0.9, 0.1]]]))
@@ -103,11 +108,17 @@ def _forward(chain: _potentials.Chain, combine: Callable[..., np.ndarray]) -> np
 
 
 def allowed_transitions(labels: Sequence[str]) -> np.ndarray:
-    """Which entity tag may follow which, for `ksl.layers.CRF`: booleans `[from, to]`.
+    """Which entity tag may follow which, as booleans `[from, to]` for `ksl.layers.CRF`.
 
-    In BIO, `I-x` follows only `B-x` or `I-x`. In a list with E tags, as in BIOES, so does `E-x`, and nothing
-    else does. If that list has no S tag, a B alone is an entity of one word. If it has no B tag, it is IOE2:
-    an entity begins with any tag, and ends with E. Tags are spelled as for `ksl.metrics.entities`.
+    The scheme is recognized from the tags, which are spelled as for `ksl.metrics.entities`:
+
+    - In BIO, `I-x` may follow only `B-x` or `I-x`.
+    - In a scheme with E tags, such as BIOES, the same holds for `E-x`, and `I-x` cannot end an entity. If
+      there is no S tag, a B tag alone is an entity of one word.
+    - With E tags but no B tag, the scheme is IOE2, in which an entity may begin with any tag and ends with E.
+
+    A list of tags does not show whether the data uses IOB1 or IOE1, so those get the rules of BIO and IOE2.
+    Convert such data first.
 
     Args:
         labels: The tags' names in order of id, such as `["O", "B-person", "I-person"]`.

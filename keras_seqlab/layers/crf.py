@@ -15,35 +15,53 @@ from keras_seqlab.layers import _remat
 
 @register
 class CRF(keras.Layer):
-    """A linear-chain CRF (Lafferty, McCallum and Pereira 2001): `out[t, i, j] = A[i, j] + scores[t, j]`.
+    """A linear-chain conditional random field (Lafferty, McCallum and Pereira 2001).
 
-    `out[t, i, j]` is the log-potential of tag `j` at step `t` after tag `i` at the real step before. At a
-    row's first real step the start scores stand in for every row of `A`, and its last real step gains the
-    end scores. So `ksl.losses.CRF` and `ksl.decoding.viterbi` need no weights. Padding outputs zeros.
+    The layer learns a score `A[i, j]` for tag `j` following tag `i`, and returns the log-potentials:
 
-    With `compact=True`, the output holds the scores and the weights apart, and grows with `time + num_tags`
-    where the potentials grow with `time * num_tags`. The loss, `ksl.metrics.TokenAccuracy` and the decoders
-    take either form, and give the same answers.
+        out[t, i, j] = A[i, j] + scores[t, j]
 
-    The weights are `transitions`, which is `A[from, to]`, then `start` and `end`. The output is float32
-    under mixed precision.
+    Padding is skipped wherever it stands, and its outputs are zeros. At a sequence's first step, the start
+    scores replace every row of `A`, and at its last step the end scores are added. The output thus holds all
+    that `ksl.losses.CRF` and `ksl.decoding.viterbi` need. It is float32 under mixed precision. The weights
+    are `transitions`, which is `A[from, to]`, then `start` and `end`.
+
+    **The compact form.** With `compact=True`, the output holds the scores and the weights separately, so its
+    size grows with `(time + num_tags) * num_tags` instead of `time * num_tags²`. The loss, the decoders,
+    `TokenAccuracy`, `LabellingMetrics` and `BucketedDataset` give the same answers for either form. The
+    weights are the same too, so one form loads those of the other. The compact form has these limits:
+
+    - Pass the output on whole. If it is cut along time or put through a softmax, the loss raises an error, or
+      is NaN in compiled code.
+    - If you mask further steps after the layer, the start and end scores move to the first and last steps
+      that remain. In the full potentials they stay where the layer put them.
+    - Every sequence has a copy of the transitions, which takes 1 MB with 500 tags. For a large data set, call
+      `BucketedDataset.predict(model, decode=...)`, which decodes one batch at a time, as `LabellingMetrics`
+      does.
+    - The loss multiplies matrices, but finding the best path compares all pairs of tags at each step. With
+      hundreds of tags `TokenAccuracy` therefore slows training down, so use `LabellingMetrics` instead.
+    - On JAX and under PyTorch's `forward_ad`, the loss has no forward-mode derivative. Second derivatives and
+      `vmap` work.
 
     Args:
         num_tags: The number of tags.
-        allowed_transitions: Booleans `[from, to]`. What is false gets the score minus infinity, in training
-            and in decoding. An extra last row and column may say which tags can start and end a sequence,
-            as in the result of `ksl.decoding.allowed_transitions`.
-        transitions_initializer, transitions_regularizer: For all three weights.
+        allowed_transitions: Booleans `[from, to]`. A transition that is false gets the score minus infinity,
+            in training and in decoding. An extra last row and column may say which tags can start and end a
+            sequence, as in the result of `ksl.decoding.allowed_transitions`.
+        transitions_initializer, transitions_regularizer: They apply to all three weights.
         compact: Whether to return the compact form, which saves memory and time with many tags.
 
     Call arguments:
-        scores: (batch, time, num_tags), from a `Dense(num_tags)` say, without a softmax.
-        mask: (batch, time), true at real steps. By default, the mask that comes with `scores`.
+        scores: Logits, (batch, time, num_tags), usually from a `Dense(num_tags)`. The layer warns if they are
+            probabilities.
+        mask: (batch, time), false at padding. By default, the mask that comes with `scores`.
 
     Returns:
-        (batch, time, num_tags, num_tags). The compact form is (batch, time + num_tags + 2, 1, num_tags + 1):
-        along axis 1, each step's scores, the rows of `A`, `start` and `end`. Its last column is positive at
-        real steps, 0 at padding, and negative beside the weights.
+        (batch, time, num_tags, num_tags), or in the compact form
+        (batch, time + num_tags + 2, 1, num_tags + 1). There, `out[:, :, 0, :-1]` holds along axis 1 each
+        step's scores, then the rows of `A` with minus infinity where a transition is forbidden, then `start`
+        and `end`. The last column, `out[:, :, 0, -1]`, is the mask, so the result of `model.predict` needs no
+        other. It is positive at non-padding steps, 0 at padding, and negative beside the weights.
 
     Example:
         >>> layer = ksl.layers.CRF(3, allowed_transitions=ksl.decoding.allowed_transitions(["O", "B", "I"]))

@@ -11,11 +11,11 @@ from keras_seqlab._types import Tensor
 
 
 def labels_of(y_true: Any, padding: int) -> Tensor:
-    """The labels as one tensor. Short rows, and what a masked array hides, are filled with `padding`."""
+    """The labels as one tensor. Short sequences, and what a masked array hides, are filled with `padding`."""
     if _host.is_sparse(y_true):
         raise ValueError(
-            f"The labels cannot be sparse, since a gap would pass for the id 0. Pad them with {padding}, as "
-            f"in `tf.sparse.to_dense(labels, default_value={padding})`."
+            f"The labels cannot be sparse, because a gap would be read as the id 0. Pad them with {padding}, "
+            f"as in `tf.sparse.to_dense(labels, default_value={padding})`."
         )
     if hasattr(y_true, "row_splits") and ops.is_tensor(y_true):  # TensorFlow's own may be part of a graph
         return y_true.to_tensor(padding)
@@ -68,7 +68,7 @@ def step_weights(
     weights = ops.ones_like(labels, dtype)
     if sample_weight is not None:
         given = weights_of(sample_weight, dtype)
-        if len(given.shape) > 1 and given.shape[0] == 1:  # a weight for each position, in every row
+        if len(given.shape) > 1 and given.shape[0] == 1:  # a weight for each position, in every sequence
             given = ops.broadcast_to(given, (ops.shape(labels)[0], *ops.shape(given)[1:]))
         given = covering("sample_weight", given, labels)
         weights = weights * given[(..., *[None] * (len(labels.shape) - len(given.shape)))]
@@ -106,7 +106,8 @@ def refuse_class_weight(labels: Tensor, sample_weight: Tensor | None) -> None:
     call = _internals.trainer_call()
     if call is not None and call.method == "fit" and call.class_weight:
         raise ValueError(
-            "`fit(class_weight=...)` needs one label for each sequence, and would weigh these sequences of "
-            "labels by the place of their largest id. Pass a `sample_weight` for each step, or "
-            "`BucketedDataset(class_weight=...)`. Under CTC or a CRF, pass one `sample_weight` a sequence."
+            "`fit(class_weight=...)` needs one label for each sequence, and would weight these sequences of "
+            "labels by the position of their largest id. Pass a `sample_weight` for each step, or "
+            "`BucketedDataset(class_weight=...)`. With CTC or a CRF, pass one `sample_weight` for each "
+            "sequence."
         )

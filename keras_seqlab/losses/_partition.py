@@ -1,6 +1,6 @@
 """A CRF's forward algorithm, which sums over all sequences of tags.
 
-Each step takes its largest `alpha` out, so that long rows stay precise. `log Z` is the sum of that `growth`,
+Each step takes its largest `alpha` out, to keep long inputs precise. `log Z` is the sum of that `growth`,
 (batch, time), and the log-sum of the last `alpha`, (batch, tags).
 """
 
@@ -35,7 +35,7 @@ def of_potentials(potentials: Tensor, pairs: Tensor, mask: Tensor) -> tuple[Tens
         alpha, growth = step(alpha, (potential, slices[-1]))
         return alpha, (growth, chosen)
 
-    # A row's first real step has the same scores after every tag, so start from tag 0.
+    # A sequence's first real step has the same scores after every tag, so start from tag 0.
     entry = ops.convert_to_tensor([0.0] + [LOG_ZERO] * (num_tags - 1), potentials.dtype)
     start = ops.zeros((ops.shape(mask)[0], num_tags), potentials.dtype) + entry
     sequences = tuple(ops.swapaxes(part, 0, 1) for part in (potentials, pairs[..., None], mask[..., None]))
@@ -48,7 +48,7 @@ def of_potentials(potentials: Tensor, pairs: Tensor, mask: Tensor) -> tuple[Tens
 
 
 def _prepared(potentials: Tensor, pairs: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """Of one step or of all: the potentials without filler and minus infinity, and those at `pairs`."""
+    """Of one step or of all: the potentials without padding and minus infinity, and those at `pairs`."""
     replaced = ops.logical_or(ops.logical_not(real)[..., None], potentials < LOG_ZERO)
     potentials = ops.where(replaced, ops.cast(LOG_ZERO, potentials.dtype), potentials)
     flat = ops.reshape(potentials, (*ops.shape(pairs)[:-1], potentials.shape[-1] ** 2))
@@ -96,7 +96,7 @@ def _forward(inputs: Named) -> tuple[tuple[Tensor, ...], Nested]:
 
 
 def _backward(inputs: Named, saved: Nested, gradients: tuple[Tensor, ...], wanted: Collection[str]) -> Named:
-    """Tag `j` hands tag `i` the share `exp(before[i] + A[i, j] - arriving[j])` of its gradient."""
+    """Tag `j` gives tag `i` the fraction `exp(before[i] + A[i, j] - arriving[j])` of its gradient."""
     transitions = inputs["transitions"]
     factors = ops.exp(transitions)
 

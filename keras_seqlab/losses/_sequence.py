@@ -24,7 +24,7 @@ def lifted(log_values: Tensor) -> Tensor:
 
 
 class SequenceLoss(keras.losses.Loss):
-    """One value a row. The mask says which steps make up the row, where Keras would weigh by it."""
+    """One value for each sequence. The mask selects its steps, where Keras would use it as weights."""
 
     _shared_axes: int  # how many leading axes the labels share with the outputs
     _padding = -1  # what ragged labels are filled with
@@ -55,8 +55,9 @@ class SequenceLoss(keras.losses.Loss):
             sample_weight = _inputs.weights_of(sample_weight, self.dtype)
             if len(sample_weight.shape) > 1:
                 raise ValueError(
-                    f"{type(self).__name__} scores whole rows, so it takes one sample weight a row. Received "
-                    f"shape {tuple(sample_weight.shape)}. Mark padding by a mask on the model's output."
+                    f"{type(self).__name__} scores whole sequences, so it takes one sample weight for each "
+                    f"sequence. Received shape {tuple(sample_weight.shape)}. Mark padding by a mask on the "
+                    "model's output."
                 )
             sample_weight = _inputs.covering("sample_weight", sample_weight, outputs)
             _inputs.refuse_class_weight(labels, sample_weight)

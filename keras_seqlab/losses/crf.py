@@ -15,15 +15,18 @@ from keras_seqlab.losses._sequence import SequenceLoss, is_log_zero, lifted
 # Under its own name it would take the place of the layer in Keras's registry.
 @keras.saving.register_keras_serializable(package="keras_seqlab", name="CRFLoss")
 class CRF(SequenceLoss):
-    """`log Z - score(tags)` for each row, where `Z` sums `exp(score)` over all sequences of tags.
+    """The negative log-likelihood of the true tags, for a model that ends with `ksl.layers.CRF`.
 
-    Tags are (batch, time). Potentials are (batch, time, tags, tags), or the compact form, from
-    `ksl.layers.CRF`. Steps that the potentials' mask marks as padding are left out, whatever tag they hold,
-    and an empty row costs 0. An id that is no tag, or a forbidden transition among the true tags, is an
-    error, or NaN in compiled code.
+    The loss of a sequence is `log Z - score(tags)`, where `Z` sums `exp(score)` over all possible sequences
+    of tags. The losses are averaged over the batch, and an empty sequence has the loss 0.
 
-    Rows are averaged. Sample weights are one a row. The call takes a `mask`, (batch, time), in place of the
-    one that comes with the potentials. In the compact form, what the layer took for padding stays padding.
+    The tags are (batch, time), and sample weights are (batch,). The potentials are (batch, time, tags, tags),
+    or the layer's compact form. An id outside the tags, or a forbidden transition among the true tags, raises
+    an error, or gives NaN in compiled code.
+
+    Steps that the mask marks as padding are ignored, whatever tag they hold. The call takes a `mask`,
+    (batch, time), in place of the one that comes with the potentials. In the compact form, a step that the
+    layer treated as padding is always ignored.
 
     Example:
         >>> round(float(ksl.losses.CRF()(np.array([[0, 1, 0]]), np.zeros((1, 3, 2, 2)))), 4)
@@ -86,7 +89,7 @@ def _refuse_forbidden(forbidden: Tensor, tags: Tensor) -> None:
     if seen is not None and seen.any():
         row, step = np.argwhere(seen)[0]
         raise ValueError(
-            f"`y_true` has tag {ops.convert_to_numpy(tags)[row, step]} at step {step} of row {row}, where "
-            "`allowed_transitions` forbids it. Correct the tags, for instance an entity that begins with "
-            "I- (`ksl.metrics.entities` finds its span), or allow the transition."
+            f"`y_true` has tag {ops.convert_to_numpy(tags)[row, step]} at step {step} of sequence {row}, "
+            "where `allowed_transitions` forbids it. Correct the tags, for instance an entity that begins "
+            "with I- (`ksl.metrics.entities` finds its span), or allow the transition."
         )

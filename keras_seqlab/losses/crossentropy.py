@@ -1,4 +1,4 @@
-"""Cross-entropy over the tokens that count."""
+"""Cross-entropy that ignores padding."""
 
 from typing import Any
 
@@ -13,19 +13,19 @@ from keras_seqlab.losses import _inputs
 
 @register
 class TokenCrossentropy(keras.losses.Loss):
-    """The weighted mean of `-log softmax(logits)[label]` over the tokens that count.
+    """The weighted mean of `-log softmax(logits)[label]` over all tokens that are not padding.
 
-    A token counts unless its sample weight is 0, the logits' mask marks it as padding, or its label is
-    `ignore_class`. With no such token the loss is 0. A counted label that is no class is an error, or
-    NaN in compiled code. Logits must be finite, except where their mask marks padding.
+    A token is ignored if its sample weight is 0, if the mask marks it as padding, or if its label is
+    `ignore_class`. If every token is ignored, the loss is 0. Any other label outside the classes raises an
+    error, or gives NaN in compiled code. The logits must be finite, except where the mask marks padding.
 
-    Labels are (batch, ...), and logits (batch, ..., classes). Sample weights cover the labels' leading axes.
-    So does the call's `mask`, which is by default the one that comes with the logits.
+    The labels are (batch, ...), and the logits are (batch, ..., classes). Sample weights and the call's
+    `mask` match the leading axes of the labels. By default, the mask is the one that comes with the logits.
 
     Args:
-        from_logits: True for logits, and False for a softmax's probabilities. By default, outputs are
-            probabilities if none is negative and they sum to 1 at every token that counts.
-        label_smoothing: Moves this share of the target evenly onto all classes.
+        from_logits: True for logits, and False for a softmax's probabilities. By default, the outputs are
+            read as probabilities if none is negative and they sum to 1 at every token that is not ignored.
+        label_smoothing: The fraction of the target's probability that is spread evenly over all classes.
         ignore_class: A label that marks padding.
 
     Example:

@@ -13,21 +13,24 @@ from keras_seqlab.losses._sequence import LOG_ZERO, SequenceLoss, is_log_zero, l
 
 @register
 class CTC(SequenceLoss):
-    """`-log P(labels)` for each row, summed over all alignments to its frames (Graves et al. 2006).
+    """Connectionist temporal classification (Graves et al. 2006), for labels that have no alignment.
 
-    Labels are (batch, labels), and logits (batch, frames, classes). The blank's id pads the labels, and so do
-    negative ids unless the blank is 0. Any other id that is no class is an error, or NaN in compiled code.
-    Frames are left out where the call's `mask`, by default the one that comes with the logits, is false.
+    The loss of a sequence is `-log P(labels)`, where the probability is summed over all alignments of the
+    labels to the frames. The losses are averaged over the batch, and are not divided by the sequences'
+    lengths. This equals the mean of PyTorch's `ctc_loss(reduction="none", zero_infinity=True)`.
 
-    A row needs a frame for each label, and one more between equal neighbours. With fewer it has no
-    alignment, and its loss and gradient are 0. `ksl.metrics.impossible_rows` finds such rows.
+    The labels are (batch, labels), the logits are (batch, frames, classes), and sample weights are (batch,).
+    Pad the labels with the blank's id. If the blank is not 0, negative ids are padding too. Any other id
+    outside the classes raises an error, or gives NaN in compiled code. Frames are ignored where the call's
+    `mask` is false. By default, that is the mask that comes with the logits.
 
-    Rows are averaged, and not divided by their lengths. Sample weights are one a row.
+    A sequence needs a frame for each label, and one more between two equal labels. With fewer frames it has
+    no alignment, so its loss and gradient are 0. `ksl.metrics.impossible_rows` finds such sequences.
 
     Args:
-        from_logits: True for logits, and False for a softmax's probabilities. By default, outputs are
-            probabilities if none is negative and they sum to 1 in every real frame.
-        blank_index: The blank's class. A negative one counts from the end, so -1 is the last.
+        from_logits: True for logits, and False for a softmax's probabilities. By default, the outputs are
+            read as probabilities if none is negative and they sum to 1 in every non-padding frame.
+        blank_index: The class of the blank. A negative index counts from the end, so -1 is the last class.
 
     Example:
         >>> round(float(ksl.losses.CTC()(np.array([[1, 0]]), np.zeros((1, 2, 3)))), 4)
@@ -93,10 +96,10 @@ def _log_add(first: Tensor, second: Tensor) -> Tensor:
 
 @_backend.holds_a_loop
 def _forward(log_probabilities: Tensor, labels: Tensor, mask: Tensor | None, blank_id: int) -> Tensor:
-    """Each row's log-likelihood.
+    """Each sequence's log-likelihood.
 
     `on_label[u]` sums the alignments so far that end on label `u`, and `on_blank[u]` those that end on the
-    blank before it. Each step takes their maximum out, so that long rows stay precise.
+    blank before it. Each step takes their maximum out, so that long inputs stay precise.
     """
     is_label = ops.not_equal(labels, blank_id)
     repeats = ops.equal(labels, ops.pad(labels, ((0, 0), (1, 0)), constant_values=blank_id)[:, :-1])

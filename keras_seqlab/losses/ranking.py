@@ -14,14 +14,19 @@ from keras_seqlab.losses._sequence import LOG_ZERO
 
 @register
 class MultipleNegativesRanking(keras.losses.Loss):
-    """Teaches each anchor to find its own positive among all the batch's positives and negatives:
+    """A contrastive loss for training embeddings, which uses the other texts of the batch as negatives.
+
+    An anchor is a text such as a query, and its positive is the text that it should find. The candidates are
+    all the positives and negatives in the batch:
 
         loss = mean over anchors of -log softmax(scale * cos(anchor, candidates))[positive]
 
-    The outputs hold a vector for every text, (batch, ..., features). The labels, (batch, ...), say what each
-    is: `k > 0` marks an anchor, `-k` its positive, any other negative number a negative, and 0 padding. An
-    anchor without exactly one positive is an error, or NaN in compiled code. Sample weights cover the
-    labels' leading axes, and count at the anchors. `BertEmbedder.make_dataset` makes such batches.
+    The outputs, (batch, ..., features), hold a vector for every text. The labels, (batch, ...), give each
+    text its role. `k > 0` marks an anchor, `-k` its positive, any other negative number a negative, and 0
+    padding. `BertEmbedder.make_dataset` makes such batches.
+
+    An anchor without exactly one positive raises an error, or gives NaN in compiled code. Sample weights
+    match the leading axes of the labels, and only those of the anchors are used.
 
     Args:
         scale: Multiplies the cosines. It is one over the softmax's temperature.
@@ -67,7 +72,8 @@ class MultipleNegativesRanking(keras.losses.Loss):
             number = ops.convert_to_numpy(labels)[seen][0]
             raise ValueError(
                 f"The anchor labelled {number:g} needs one positive labelled {-number:g} in its batch. These "
-                "labels are no classes: train on `model.make_dataset(anchors, positives, tokenizer)`."
+                "labels mark pairs and are not classes. Train on `model.make_dataset(anchors, positives, "
+                "tokenizer)`."
             )
         all_candidates = ops.logsumexp(ops.where(labels[None] < 0, scores, LOG_ZERO), axis=1)
         losses = _masks.zero_padding(all_candidates - ops.sum(scores * is_positive, axis=1), labels > 0)

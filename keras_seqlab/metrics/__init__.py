@@ -1,8 +1,11 @@
 """Scores for labelled sequences, and for search.
 
-`TokenAccuracy` is for `compile`. The functions run on the host. Each compares references with predictions:
-two lists of unpadded sequences of names or ids. `ksl.callbacks.LabellingMetrics` runs them after each epoch.
-For `recall_at_k` and `mean_reciprocal_rank`, they are each query's relevant documents and its ranking.
+`TokenAccuracy` is a Keras metric, for `compile`. The others are plain Python functions that compare
+references (the true labels) with predictions. Each argument is a list of unpadded sequences of names or ids,
+or a ragged tensor. `ksl.callbacks.LabellingMetrics` runs these functions after each epoch.
+
+For `recall_at_k` and `mean_reciprocal_rank`, the references are each query's relevant documents, and the
+predictions are its search results in order.
 """
 
 from keras_seqlab.metrics.rates import impossible_rows, label_accuracy, label_error_rate, sequence_accuracy

@@ -23,7 +23,7 @@ def paired(
     if nested := [sample for sample in samples if isinstance(sample, list | np.ndarray) and np.ndim(sample)]:
         raise TypeError(
             f"A label is a name or an id, but one is {nested[0]!r}. Decode a model's scores first, with "
-            "`ksl.decoding`, and keep one result a row."
+            "`ksl.decoding`, and keep one result for each sequence."
         )
     if None not in samples and isinstance(samples[0], str) != isinstance(samples[1], str):
         raise TypeError(
@@ -35,17 +35,17 @@ def paired(
         if equal_lengths and len(reference) != len(prediction):
             raise ValueError(
                 f"Sequence {index} has {len(reference)} reference labels and {len(prediction)} predicted "
-                "ones. This score needs one of each a step: remove the padding."
+                "ones. This score needs one of each for every step, so remove the padding."
             )
     return pairs
 
 
 def items_of(name: str, values: Any) -> list:
-    """What lies along the first axis, on the host."""
+    """What lies along the first axis, as NumPy or Python values."""
     if _host.is_sparse(values):
         raise TypeError(
-            f"`{name}` cannot be sparse, since a gap would pass for the id 0. Pass a list of sequences, or "
-            "`tf.RaggedTensor.from_sparse` of it."
+            f"`{name}` cannot be sparse, because a gap would be read as the id 0. Pass a list of sequences, "
+            "or `tf.RaggedTensor.from_sparse` of it."
         )
     return [_host.fetch(item) for item in _host.fetch(values)]
 
@@ -63,4 +63,4 @@ def rows_of(name: str, sequences: Sequences) -> list[list]:
 def count_labels(pairs: list[tuple[list, list]]) -> int:
     if total := sum(len(reference) for reference, _ in pairs):
         return total
-    raise ValueError("The references hold no labels, so there is no rate to give.")
+    raise ValueError("The references hold no labels, so the score is undefined. Pass at least one label.")

@@ -1,4 +1,4 @@
-"""Scores that are one number, and the rows that CTC cannot align."""
+"""Scores that are one number, and the sequences that CTC cannot align."""
 
 import operator
 from typing import Any
@@ -31,7 +31,7 @@ def label_error_rate(references: Sequences, predictions: Sequences) -> float:
 
 
 def label_accuracy(references: Sequences, predictions: Sequences) -> float:
-    """The share of steps with the right label. For protein structure in three classes, this is Q3.
+    """The fraction of time steps with the right label. For protein structure in three classes, this is Q3.
 
     Example:
         >>> ksl.metrics.label_accuracy([["DET", "NOUN", "VERB"], ["X"]], [["DET", "NOUN", "NOUN"], ["X"]])
@@ -42,7 +42,7 @@ def label_accuracy(references: Sequences, predictions: Sequences) -> float:
 
 
 def sequence_accuracy(references: Sequences, predictions: Sequences) -> float:
-    """The share of sequences without any error.
+    """The fraction of sequences without any error.
 
     Example:
         >>> ksl.metrics.sequence_accuracy([[1, 2], [3]], [[1, 2], [3, 3]])
@@ -55,15 +55,17 @@ def sequence_accuracy(references: Sequences, predictions: Sequences) -> float:
 def impossible_rows(
     references: Sequences, logits: Any, mask: Any = None, *, blank_index: int = 0
 ) -> list[int]:
-    """The rows with too few frames for their labels, from which `ksl.losses.CTC` learns nothing.
+    """The indices of the sequences that have too few frames for their labels.
 
-    A row needs a frame for each label, and one more between equal neighbours.
+    A sequence needs a frame for each label, and one more between two equal labels. `ksl.losses.CTC` learns
+    nothing from a sequence with fewer.
 
     Args:
-        references: Each row's labels: names, or ids, padded as for the loss.
-        logits: (batch, frames, classes), or a list of unpadded rows, as `BucketedDataset.predict` returns.
-        mask: (batch, frames), true at real frames. By default, the mask that comes with a tensor.
-        blank_index: The blank's class. A negative one counts from the end.
+        references: Each sequence's labels, as names or as ids. Ids may be padded as for the loss.
+        logits: (batch, frames, classes), or a list of unpadded sequences, as `BucketedDataset.predict`
+            returns.
+        mask: (batch, frames), false at padding. By default, the mask that comes with a tensor.
+        blank_index: The class of the blank. A negative index counts from the end.
 
     Example:
         >>> ksl.metrics.impossible_rows([[1, 2], [1, 1]], np.zeros((2, 2, 3)))
@@ -75,6 +77,8 @@ def impossible_rows(
         _blank.unpadded(row, blank_index, scores.num_classes) for row in rows_of("references", references)
     ]
     if len(rows) != len(frames):
-        raise ValueError(f"There are {len(rows)} references for {len(frames)} rows of logits. Give one each.")
+        raise ValueError(
+            f"There are {len(rows)} references for {len(frames)} sequences of logits. Give one for each."
+        )
     needed = [len(row) + sum(map(operator.eq, row, row[1:])) for row in rows]
     return np.flatnonzero(np.less(frames, needed)).tolist()

@@ -46,13 +46,13 @@ def _table(rows: list[tuple[Any, Any]]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class LabelScores:
-    """Scores for each label, and their macro averages. Printed, it is a table.
+    """Scores for each label, and their macro averages. `print` shows them as a table.
 
     Attributes:
         by_label: The `precision`, `recall`, `f1` and `support` of each label that occurs on either side.
-        precision, recall, f1: Their plain means, in which a rare label counts as much as a common one.
-        accuracy: The share of labels that are right.
-        support: Labels in the references.
+        precision, recall, f1: Their unweighted means, in which a rare label counts as much as a common one.
+        accuracy: The fraction of labels that are right.
+        support: The number of labels in the references.
     """
 
     by_label: Mapping[Any, _Counts]
@@ -110,10 +110,20 @@ def _as_sequences(name: str, labels: Iterable[Any]) -> list:
 
 
 def entities(tags: Iterable[str]) -> list[tuple[str, int, int]]:
-    """Each entity's `(type, start, stop)` in one sentence of BIO, IOB1, IOE, BIOES, BILOU or BMES tags.
+    """The `(type, start, stop)` of each entity in one sentence's tags. `stop` is exclusive.
 
-    The role may stand before or after the type, as in "B-PER", "b_PER" and "PER_B", or alone. Outside is "O",
-    "o" or "-". As in conlleval, an I tag that continues nothing begins an entity.
+    The entity scores, `ksl.decoding.allowed_transitions` and `BertTagger.find_entities` read tags in the same
+    way as this function:
+
+    - The scheme may be BIO, IOB1, IOE, BIOS, BIOES, BILOU, BMES, BMEO or BMEWO.
+    - A tag has a role, such as B for "begins", and a type. It may be spelled `B-PER`, `B_PER`, `B:PER`,
+      `b-PER`, `PER_B` or `PER-B`, or be the role alone.
+    - A word outside any entity has the tag `O` or `o`, or `-` in a set of tags that has neither.
+    - As in conlleval, the CoNLL scoring script, an I tag that continues no entity begins one.
+
+    In one set of tags, the role must always come first or always come last. A mix raises an error, and so
+    does an ambiguous spelling: `U_S` with no other tag to show the order, `W` together with `S`, or `-`
+    together with `O`. A lone `B-I` is read with the role first, and gives a warning.
 
     Example:
         >>> ksl.metrics.entities(["B-person", "I-person", "O", "I-place"])
@@ -130,12 +140,12 @@ def _entities_of_each(sentences: Sequence[list]) -> list[set[tuple[str, int, int
 
 @dataclasses.dataclass(frozen=True)
 class EntityScores(_Counts):
-    """Counts of entities, and the scores that follow from them. Printed, it is a table.
+    """Counts of entities, and the scores that follow from them. `print` shows them as a table.
 
     Attributes:
-        correct: Predicted entities whose type, start and stop are all right.
-        predicted: Entities in the predictions.
-        support: Entities in the references.
+        correct: The number of predicted entities whose type, start and stop are all right.
+        predicted: The number of entities in the predictions.
+        support: The number of entities in the references.
         by_type: The same for each entity type.
     """
 
@@ -146,7 +156,10 @@ class EntityScores(_Counts):
 
 
 def entity_scores(references: Sequences, predictions: Sequences) -> EntityScores:
-    """Precision, recall and F1 of whole entities, over all and by type, counted as conlleval counts them.
+    """Precision, recall and F1 of whole entities, overall and for each type.
+
+    An entity is correct if its type, start and stop are all right, as in the CoNLL scoring script conlleval.
+    Both arguments hold a list of tags for each sentence. `entities` lists the tagging schemes.
 
     Example:
         >>> scores = ksl.metrics.entity_scores([["B-a", "I-a", "B-b"]], [["B-a", "O", "B-b"]])

@@ -9,7 +9,7 @@ from keras_seqlab.metrics._pairs import Sequences, items_of, paired
 
 
 def recall_at_k(references: Iterable[Any], predictions: Sequences, k: int) -> float:
-    """The share of a query's relevant documents that are among its first `k`, averaged over the queries.
+    """The fraction of a query's relevant documents among its first `k` results, averaged over queries.
 
     Args:
         references: For each query, the id of its relevant document, or a list or set of ids. An id is an
@@ -28,11 +28,11 @@ def recall_at_k(references: Iterable[Any], predictions: Sequences, k: int) -> fl
 
 
 def mean_reciprocal_rank(references: Iterable[Any], predictions: Sequences, k: int | None = None) -> float:
-    """MRR: one over the rank of a query's first relevant document, or 0 if there is none, averaged.
+    """The mean over queries of `1 / rank` of the first relevant document, or of 0 if none was found.
 
     Args:
         references, predictions: As in `recall_at_k`.
-        k: Only so many predictions count, as in MRR@10. By default, all do.
+        k: Only the first `k` predictions count, as in MRR@10. By default, all do.
 
     Example:
         >>> ksl.metrics.mean_reciprocal_rank([7, {1, 2}], [[7, 3, 5], [4, 2, 1]])
@@ -72,7 +72,8 @@ def _queries(references: Iterable[Any], predictions: Sequences, k: int | None) -
         if len(set(pair[0])) < len(pair[0]) or any(not isinstance(x, str) and x < 0 for x in pair[0]):
             raise ValueError(
                 f"`references[{index}]` repeats an id or has a negative one: {pair[0][:8]}. List each "
-                "relevant id once, without padding. For a row of zeros and ones, pass `np.flatnonzero(row)`."
+                "relevant id once, without padding. For a vector of zeros and ones, pass "
+                "`np.flatnonzero(vector)`."
             )
     return [(set(relevant), found[:k]) for relevant, found in pairs]
 

@@ -1,4 +1,4 @@
-"""An accuracy for `compile` that counts every real step alike."""
+"""An accuracy for `compile` that gives every non-padding step the same weight."""
 
 from typing import Any
 
@@ -14,15 +14,17 @@ from keras_seqlab.losses import _inputs
 
 @register
 class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy):
-    """`Σ weight [prediction = label] / Σ weight` over the real steps of all batches.
+    """`Σ weight [prediction = label] / Σ weight` over the non-padding time steps of all batches.
 
-    Keras's own accuracy weighs a step by one over its batch's padded length. Here a step counts unless the
-    outputs' mask marks it as padding, or its label is `ignore_class`, negative, or a one-hot row of zeros.
-    Any other label that is no class is an error, or NaN in compiled code.
+    Keras's own accuracy weights a step by one over its batch's padded length, so it depends on the padding.
+    Here every step counts equally. A step is ignored if the mask marks it as padding, or if its label is
+    `ignore_class`, negative, or a one-hot vector of zeros. Any other label outside the classes raises an
+    error, or gives NaN in compiled code.
 
-    Outputs are logits or probabilities, (batch, time, classes) or (batch, classes), or the potentials of
-    `ksl.layers.CRF` in either form, whose most probable tags are scored. Labels are ids or one-hot. Sample
-    weights are one for each sequence or each step, and reach only the `weighted_metrics` of `compile`.
+    The outputs are logits or probabilities, (batch, time, classes) or (batch, classes). They may also be the
+    potentials of `ksl.layers.CRF` in either form, and then the most probable sequence of tags is scored. The
+    labels are ids or one-hot vectors. Sample weights are given for each sequence or each step, and Keras
+    passes them only to the `weighted_metrics` of `compile`.
 
     Args:
         ignore_class: A label that marks padding.
@@ -79,7 +81,7 @@ class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy):
 
 
 def _ids(labels: Tensor, outputs: Tensor) -> Tensor:
-    """One id for each step of `outputs`. A one-hot row of zeros gives -1."""
+    """One id for each step of `outputs`. A one-hot vector of zeros gives -1."""
     given, shape = tuple(labels.shape), tuple(outputs.shape)
     is_crf = len(shape) == 4 and shape[2] == shape[3]
     if (len(shape) not in (2, 3) and not is_crf) or shape[-1] == 1:
@@ -120,7 +122,7 @@ def _viterbi(potentials: Tensor, mask: Tensor) -> Tensor:
     def backward(tag: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
         return _masks.gather_steps(sources, tag[:, None])[:, 0], tag
 
-    # A row's first real step has the same scores after every tag, so start from tag 0.
+    # A sequence's first real step has the same scores after every tag, so start from tag 0.
     entry = ops.convert_to_tensor([0.0] + [-np.inf] * (num_tags - 1), "float32")
     sequences = ops.swapaxes(potentials, 0, 1), ops.swapaxes(mask, 0, 1)
     alpha, sources = _backend.scan(forward, ops.zeros_like(potentials[:, 0, 0]) + entry, sequences)

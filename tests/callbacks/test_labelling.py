@@ -68,7 +68,7 @@ def test_an_ignored_class_is_not_scored_and_other_strays_are_named():
         model.compile(loss=loss(ignore_class=-1))
         assert logs_of(scores, model) == {"val_label_accuracy": 1 / 2}
     model.compile(loss="mse")
-    with pytest.raises(ValueError, match="Row 0 of `data` has the id -1"):
+    with pytest.raises(ValueError, match="Sequence 0 of `data` has the id -1"):
         logs_of(scores, model)
 
 
@@ -82,7 +82,7 @@ def test_the_logged_names_do_not_depend_on_the_predictions():
 def test_a_ctc_label_in_the_place_of_the_blank_is_named():
     scores = LabellingMetrics(BucketedDataset(WORDS, ["12", "1", "20"], labels=list("012")), [])
     scores.set_model(fixed_model(ksl.losses.CTC()))
-    with pytest.raises(ValueError, match=r"Row 2 has the label '0'.*blank"):
+    with pytest.raises(ValueError, match=r"Sequence 2 has the label '0'.*blank"):
         scores.on_train_begin()
 
 
@@ -99,8 +99,8 @@ def test_a_ctc_model_is_decoded_as_one(decode, wanted):
 @pytest.mark.parametrize(
     ("data", "metrics", "options", "message"),
     [
-        (BucketedDataset(WORDS), [ksl.metrics.entity_f1], {}, "one sequence of labels a row"),
-        (BucketedDataset(WORDS, [0, 1, 0]), [ksl.metrics.entity_f1], {}, "one sequence of labels a row"),
+        (BucketedDataset(WORDS), [ksl.metrics.entity_f1], {}, "labels for each example"),
+        (BucketedDataset(WORDS, [0, 1, 0]), [ksl.metrics.entity_f1], {}, "labels for each example"),
         (BucketedDataset(WORDS, WORDS), [ksl.metrics.entity_f1], {"labels": TAGS}, "its own `labels`"),
         ((WORDS, WORDS), ["f1"], {}, "must list functions"),
         ((WORDS, WORDS), [lambda *_: 0], {}, "name them in a dictionary"),
@@ -130,7 +130,7 @@ def test_the_blank_comes_from_the_loss(decode):
 def test_a_label_or_a_decoder_at_odds_with_the_last_class_as_blank_is_named():
     model = fixed_model(ksl.losses.CTC(blank_index=-1))
     scores = LabellingMetrics(BucketedDataset(WORDS, ["10", "1", "20"], labels=list("012")), [])
-    with pytest.raises(ValueError, match=r"Row 2 has the label '2'.*blank"):
+    with pytest.raises(ValueError, match=r"Sequence 2 has the label '2'.*blank"):
         logs_of(scores, model)
     data = BucketedDataset(WORDS, ["10", "1", "0"], labels=list("01"))
     with pytest.raises(ValueError, match="Give it `blank_index=-1`"):

@@ -147,15 +147,15 @@ def test_predictions_follow_the_mask_of_a_model_that_shortens_rows():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (([],), {}, "`x` has no rows"),
-        (([1, 2],), {}, "each row is one number"),
+        (([],), {}, "`x` is empty"),
+        (([1, 2],), {}, "each of its items is one number"),
         (([["a"]],), {}, r"`x\[0\]` must hold numbers.*Vocabulary"),
         (([[[1, 2], [3]]],), {}, r"steps of `x\[0\]` differ"),
         (([np.ones((2, 3)), np.ones((2, 4))],), {}, r"`x\[1\]` has the shape \(2, 4\)"),
         (([[1], [2**32 + 5]],), {}, r"`x\[1\]` holds 4294967301"),
-        (([[1], [2]], [0]), {}, "same number of rows"),
+        (([[1], [2]], [0]), {}, "same number of sequences"),
         (([[1]], None, [1.0]), {}, "there is no `y`"),
-        (([[1], [1, 2, 3]],), {"lengths": [2]}, "Row 1 has 3 steps"),
+        (([[1], [1, 2, 3]],), {"lengths": [2]}, "Sequence 1 has 3 steps"),
         (([[1]],), {"batch_size": 0}, "`batch_size`"),
         (([[1], [2]], [["a"], ["z"]]), {"labels": ["a"]}, r"`y\[1\]` holds 'z'"),
         (([[1], [2]], ["fee", "fie"]), {"labels": ["fee"]}, r"`y\[1\]` holds 'fie'"),
@@ -166,7 +166,7 @@ def test_predictions_follow_the_mask_of_a_model_that_shortens_rows():
         (([[1]], ["a"]), {"labels": ["a"], "class_weight": {"b": 2}}, "the key 'b'"),
         (([[1]], [1]), {"class_weight": {-1: 2}}, "the key -1"),
         (([[1]], [1]), {"class_weight": {1: -2}}, "0 or more"),
-        (([[1]], [[0.5]]), {"class_weight": {0: 2}}, "a label for each row or step"),
+        (([[1]], [[0.5]]), {"class_weight": {0: 2}}, "a label for each sequence or step"),
         (([[1, 1]], [[0, 0]], [[1]]), {"class_weight": {0: 2}}, "one for each target"),
     ],
 )

@@ -64,8 +64,8 @@ def test_a_mask_given_or_attached_equals_unpadded_rows(decode):
     [
         ((LOGITS[0],), {}, r"shape \(batch, time, classes\).*Received shape \(5, 3\)"),
         ((LOGITS, MASK[:2]), {}, r"`mask` needs the shape \(batch, time\), here \(5, 5\)"),
-        ((with_filler(LOGITS, MASK),), {}, "Row 1 of `logits` holds NaN"),
-        ((np.full((1, 2, 3), -np.inf),), {}, "Row 0 of `logits` rules out every class"),
+        ((with_filler(LOGITS, MASK),), {}, "Sequence 1 of `logits` holds NaN"),
+        ((np.full((1, 2, 3), -np.inf),), {}, "Sequence 0 of `logits` rules out every class"),
         ((LOGITS,), {"num_beams": 0}, "`num_beams`"),
         ((LOGITS,), {"num_beams": 2, "n_best": 3}, "Raise `num_beams`"),
     ],

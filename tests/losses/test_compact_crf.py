@@ -158,7 +158,7 @@ def test_a_dataset_counts_the_steps_behind_subsampling():
     model.compile(loss=ksl.losses.CRF())
     x = [normal(6, 3), normal(4, 3)]
     assert model.evaluate(ksl.data.BucketedDataset(x, [[0, 1, 2], [1, 0]], lengths=1), verbose=0) > 0
-    with pytest.raises(ValueError, match="has 1 targets, but the model gives that row 2 steps"):
+    with pytest.raises(ValueError, match="has 1 targets, but the model gives that sequence 2 steps"):
         model.evaluate(ksl.data.BucketedDataset(x, [[0, 1, 2], [1]], lengths=1), verbose=0)
 
 

@@ -209,7 +209,7 @@ def test_on_top_of_bert_with_one_tag_a_word():
     ("tags", "message"),
     [
         (TAGS + 1, "holds 3, outside the range 0 to 2"),
-        (np.full_like(TAGS, 2), "tag 2 at step 0 of row 0, where `allowed_transitions` forbids"),
+        (np.full_like(TAGS, 2), "tag 2 at step 0 of sequence 0, where `allowed_transitions` forbids"),
         (TAGS[:, :4], r"need tag ids of shape \(5, 5\)"),
     ],
 )

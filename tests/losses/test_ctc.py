@@ -252,7 +252,7 @@ def test_a_compiled_model_reloads(tmp_path):
         ((LABELS - 1, LOGITS), "holds -1.*blank_index=-1"),
         ((LABELS[:, 0], LOGITS), r"shape \(batch, labels\)"),
         ((LABELS[:2], LOGITS), r"Received \(2, 3\) and \(8, 6, 4\)"),
-        ((LABELS, LOGITS, MASK), "one sample weight a row"),
+        ((LABELS, LOGITS, MASK), "one sample weight for each sequence"),
     ],
 )
 def test_bad_input_is_named(arguments, message):

@@ -1,4 +1,7 @@
-"""Rows of different lengths, and the few shapes that they are padded to."""
+"""Sequences of different lengths, and the few shapes that they are padded to.
+
+In this package, `rows` are a dataset's examples, or their indices.
+"""
 
 import numbers
 from collections.abc import Iterable, Mapping
@@ -13,21 +16,21 @@ from keras_seqlab.data import _checks
 
 
 class Column:
-    """One input or target: an array for each row."""
+    """One input or target: an array for each example."""
 
     def __init__(self, name: str, rows: Iterable[Any], padding: int = 0) -> None:
         self.name, self.padding = name, padding
         self.rows = [_numbers(f"{name}[{index}]", row) for index, row in enumerate(_host.fetch(rows))]
         if not self.rows:
-            raise ValueError(f"`{name}` has no rows. Pass a list of sequences.")
+            raise ValueError(f"`{name}` is empty. Pass a list of sequences.")
         filled = [row for row in self.rows if row.size] or self.rows  # `[]` has no dtype or rank of its own
         sample = filled[0]
         self.rows = [row if row.size else np.zeros((0, *sample.shape[1:])) for row in self.rows]
         for index, row in enumerate(self.rows):
             if row.ndim != sample.ndim or (row.dtype.kind == "f" and row.shape[1:] != sample.shape[1:]):
                 raise ValueError(
-                    f"`{name}[{index}]` has the shape {row.shape}, and another row {sample.shape}. Give "
-                    "every step the same features, with time as the first axis."
+                    f"`{name}[{index}]` has the shape {row.shape}, but another sequence has {sample.shape}. "
+                    "Give every step the same features, with time as the first axis."
                 )
         kinds = {row.dtype.kind for row in filled}
         self.dtype = keras.config.floatx() if "f" in kinds else "bool" if kinds == {"b"} else "int32"
@@ -104,7 +107,9 @@ def row_steps(inputs: list[Column]) -> np.ndarray:
     """How many steps each row has: those of its longest input."""
     sizes = [column.shapes[:, 0] for column in inputs if column.shapes.size]
     if not sizes:
-        raise ValueError("`x` must hold sequences, but each row is one number. Put one sequence in a list.")
+        raise ValueError(
+            "`x` must hold sequences, but each of its items is one number. Put a single sequence in a list."
+        )
     # Beside inputs that vary, one of constant size is a vector that describes the whole row.
     return np.max([size for size in sizes if np.ptp(size)] or sizes, axis=0)
 
@@ -115,8 +120,8 @@ def bucket_lengths(steps: np.ndarray, lengths: int | Iterable[int]) -> tuple[int
     chosen = sorted({_checks.count("lengths", length, minimum=1) for length in lengths})
     if not chosen or steps.max() > chosen[-1]:
         raise ValueError(
-            f"Row {steps.argmax()} has {steps.max()} steps, which fit none of `lengths`, {chosen}. Add a "
-            "longer one, or split the row."
+            f"Sequence {steps.argmax()} has {steps.max()} steps, which fit none of `lengths`, {chosen}. Add "
+            "a longer length, or split the sequence."
         )
     return tuple(chosen)
 

@@ -1,4 +1,4 @@
-"""From a weight for each class to a weight for each row or step."""
+"""From a weight for each class to a weight for each sequence or step."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -47,6 +47,6 @@ def of_targets(weights: dict[int, float], ids: np.ndarray, sample_weight: Any = 
     if given.shape != ids.shape[: given.ndim]:
         raise ValueError(
             f"Targets of shape {ids.shape} have sample weights of shape {given.shape}. Give one weight for "
-            "each row, or one for each target."
+            "each sequence, or one for each target."
         )
     return found * given[(..., *[None] * (ids.ndim - given.ndim))]

@@ -1,4 +1,4 @@
-"""Each worker's rows of a batch, under `keras.distribution` or `tf.distribute`."""
+"""Each worker's part of a batch, under `keras.distribution` or `tf.distribute`."""
 
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ def current_share(batch_size: int) -> Share:
     replicas = distribution.device_mesh.shape[0] if is_data_parallel else _backend.mirrored_replicas()
     if batch_size % replicas:
         raise ValueError(
-            f"`batch_size` counts the rows of all {replicas} devices together, so it must be a multiple of "
-            f"{replicas}. Received: {batch_size}."
+            f"`batch_size` counts the sequences of all {replicas} devices together, so it must be a multiple "
+            f"of {replicas}. Received: {batch_size}."
         )
     return Share(worker, workers, replicas)

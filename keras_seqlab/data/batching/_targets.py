@@ -19,8 +19,8 @@ class Targets:
 
     Args:
         column: The target.
-        steps: The number of steps in each row's inputs.
-        inputs: Gives the padded inputs of some rows, and the length that they are padded to.
+        steps: The number of steps in each sequence's inputs.
+        inputs: Gives the padded inputs of some sequences, and the length that they are padded to.
         model: The model that is to learn the target.
         key: The target's key, if there are several.
     """
@@ -47,7 +47,7 @@ class Targets:
             if (output := self._output(np.zeros(1, int))) is None:
                 return
             blank += output[0][-1]
-        # Rows of one length may be padded already, which is usual for ids.
+        # Targets of one length may be padded already, which is usual for ids.
         is_padded = blank == 0 and not np.ptp(self._lengths)
         for index, row in enumerate(column.rows):
             if blank in (np.trim_zeros(row, "b") if is_padded and labels is None else row):
@@ -72,7 +72,7 @@ class Targets:
             return None
         shape, mask, padded = output
         if mask is None and (shape[1:2] != (padded,) or not np.ptp(lengths)):
-            return None  # a vector for each row, or steps that cannot be told from padding
+            return None  # a vector for each sequence, or steps that cannot be told from padding
         for place, row in enumerate(rows):
             least = steps[row] if mask is None else np.flatnonzero(mask[place]).max(initial=-1) + 1
             most = max(least, steps[row] * shape[1] // padded)  # the inputs may be padded already
@@ -80,9 +80,10 @@ class Targets:
             fillers = [ignored] if np.ptp(lengths) else [ignored, self._column.padding]  # if padded already
             if is_short or not np.isin(self._column.rows[row][most:], np.array(fillers, float)).all():
                 return (
-                    f"`{self._column.name}[{row}]` has {lengths[row]} targets, but the model gives that row "
-                    f"{least} steps, and the loss needs a target for each. Correct the row. To leave a step "
-                    "out, give it a sample weight of 0, or the loss's `ignore_class` as its label."
+                    f"`{self._column.name}[{row}]` has {lengths[row]} targets, but the model gives that "
+                    f"sequence {least} steps, and the loss needs a target for each. Correct the targets. To "
+                    "leave a step out, give it a sample weight of 0, or the loss's `ignore_class` as its "
+                    "label."
                 )
         return None
 
@@ -134,13 +135,14 @@ def check(
 
 
 def check_class_weight(y: Nested, class_weight: Any) -> None:
-    """`fit` takes a row's class to be the argmax of its targets, and knows no names."""
+    """`fit` takes a sequence's class to be the argmax of its targets, and knows no names."""
     for _, column in _sequences(y):
         is_vector = column.shapes.shape[1] == 1 and not np.ptp(column.shapes)
         if not is_vector or not all(row.size == 1 or np.isclose(row.sum(), 1) for row in column.rows):
             raise ValueError(
-                "`fit(class_weight=...)` needs one class for each row, but these rows have several targets. "
-                "To weigh each step by its label, pass `class_weight` to the dataset instead."
+                "`fit(class_weight=...)` needs one class for each sequence, but these sequences have "
+                "several targets. To weight each step by its label, pass `class_weight` to the dataset "
+                "instead."
             )
     if not all(isinstance(key, numbers.Real) for key in class_weight):
         raise ValueError(
@@ -160,7 +162,7 @@ def _check_weights(weights: Column, targets: Column) -> None:
         row = wrong[0]
         raise ValueError(
             f"`{weights.name}[{row}]` has {given[row]} weights for {wanted[row]} targets. Give one number "
-            "for the row, or one for each target."
+            "for the sequence, or one for each target."
         )
 
 

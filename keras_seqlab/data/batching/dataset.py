@@ -22,27 +22,44 @@ from keras_seqlab.data.batching._shares import current_share
 class BucketedDataset(keras.utils.PyDataset):
     """Batches of sequences of similar length, padded on the right with zeros to one of a few lengths.
 
-    Little work goes into padding, and JAX and XLA compile once for each length and once for a last,
-    smaller batch. An epoch holds every row once. The model finds the padding with
+    Little time is spent on padding, and JAX and XLA compile only once for each length and once for a last,
+    smaller batch. An epoch holds every sequence once. The model finds the padding with
     `Embedding(mask_zero=True)`, `Masking()` or a `padding_mask` input.
 
-    With `shuffle=False`, without targets, or under `model.predict`, the rows keep the order given. `fit` and
-    `evaluate` refuse targets that do not suit the model's loss.
+    With `shuffle=False` or without targets, the sequences keep the order given, and each batch is padded to
+    the first of `lengths` that holds it. `model.predict` also keeps the order, but pads all batches to one
+    length. Predicting never advances `epoch`.
+
+    **Checks of the targets.** When `fit` or `evaluate` begins, these raise an error:
+
+    - With a CTC loss, this library's or Keras's, a label has the blank's id, or `label_padding` does not suit
+      the blank. In an array of ids that is already padded, trailing zeros count as padding.
+    - With any other loss of Keras or this library, a sequence has fewer or more targets than the model has
+      output steps for it. Fewer are allowed if the loss's `ignore_class` equals `label_padding`.
+    - A sequence has sample weights for its steps, but not one for each target.
+
+    If the targets' lengths differ from those of every input, as when the model subsamples, the dataset runs
+    the model on the two sequences whose lengths agree least, and reads the output's mask. A loss of your own
+    may align the targets itself, so there a mismatch gives at most a warning.
 
     Args:
-        x: A list of sequences, each (steps, ...), or a dictionary of such lists for several inputs.
-        y: The targets in the same form: a label for each step, a sequence of its own length, or one label.
-        sample_weight: A weight for each row, or for each of its steps.
-        labels: The labels' names in order of id. `y` then holds names, a list or one a row, and so do
-            decoded predictions. For CTC one name, by default the first, stands for the blank.
-        class_weight: Weights by label name or id. Each row or step is weighted by that of its target, or by
-            1 if it has none, times its `sample_weight`.
-        label_padding: What pads the targets. CTC with a blank other than 0 needs -1.
-        batch_size: Rows in a batch.
-        lengths: The lengths to pad to; or how many, to have those chosen that pad least.
-        shuffle: Whether rows with targets are grouped by length, and drawn anew each epoch.
-        augment: A function `(x, rng) -> x` that varies each batch of inputs, except in `predict`.
-        seed: With the epoch and the index, it fixes a batch.
+        x: A list of unpadded sequences, each (steps, ...), or a ragged tensor. For several inputs, a
+            dictionary of those.
+        y: The targets in the same form. A sequence's target is a label for each step, a sequence of its own
+            length, or a single label.
+        sample_weight: A weight for each sequence, or for each of its steps.
+        labels: The labels' names in order of id. `y` and decoded predictions then hold names instead of ids.
+            For CTC, one name stands for the blank, by default the first.
+        class_weight: Weights by label name or id. Each sequence or step gets the weight of its label, or 1 if
+            the label is not listed, times its `sample_weight`. With `labels`, a key that is neither a name
+            nor an id among them raises an error.
+        label_padding: The padding value of the targets. CTC with a blank other than 0 needs -1.
+        batch_size: The number of sequences in a batch.
+        lengths: The lengths to pad to. Given a number, the dataset chooses that many lengths so as to pad
+            least.
+        shuffle: Whether sequences with targets are grouped by length, and shuffled for each epoch.
+        augment: A function `(x, rng) -> x` that varies each batch of inputs, except in prediction.
+        seed: Together with the epoch and the index, it determines a batch.
         **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
 
     Attributes:
@@ -53,7 +70,7 @@ class BucketedDataset(keras.utils.PyDataset):
         >>> [x.tolist() for (x,) in data]
         [[[5, 6, 7], [8, 0, 0]], [[9, 4]]]
         >>> model = keras.Sequential([keras.layers.Embedding(10, 4, mask_zero=True)])
-        >>> [row.shape for row in data.predict(model)]
+        >>> [output.shape for output in data.predict(model)]
         [(3, 4), (1, 4), (2, 4)]
     """
 
@@ -98,7 +115,7 @@ class BucketedDataset(keras.utils.PyDataset):
         columns = tree.flatten(self._parts)
         counts = {column.name: len(column.rows) for column in columns}
         if len(set(counts.values())) > 1:
-            raise ValueError(f"Inputs and targets need the same number of rows. Received: {counts}.")
+            raise ValueError(f"Inputs and targets need the same number of sequences. Received: {counts}.")
         self._steps = _buckets.row_steps(tree.flatten(self._parts[0]))
         self.lengths = _buckets.bucket_lengths(self._steps, lengths)
         self._bucket_of = np.searchsorted(self.lengths, self._steps)
@@ -127,14 +144,14 @@ class BucketedDataset(keras.utils.PyDataset):
         return self._epochs.serve(make, index % len(self))
 
     def predict(self, model: keras.Model, *, decode: Callable[[list], Sequence] | None = None) -> list:
-        """The model's output for each row, in the order given and without the steps that its mask leaves out.
+        """Returns a list of the model's outputs, in the order given and without their padding.
 
         Args:
             model: A model with one output.
             decode: Turns the list of outputs into label ids, as `ksl.decoding.viterbi` does. The result then
-                holds each row's labels, by name if the dataset has `labels`. A CTC decoder gets the
-                `blank_index` and `from_logits` of the model's loss. A `CTCDecoder` has its own, and its
-                texts are returned as they are.
+                holds each sequence's labels, by name if the dataset has `labels`. `ctc_greedy` and
+                `ctc_beam_search` get the `blank_index` and `from_logits` of the model's loss. A `CTCDecoder`
+                uses its own, and its texts are returned as they are.
         """
         if decode is None:
             return self._predict(model)[0]
@@ -199,15 +216,17 @@ class BucketedDataset(keras.utils.PyDataset):
     def _warn_of_order(self) -> None:
         if not self._keeps_order:
             warnings.warn(
-                "`predict` returns the rows in the order given, but iterating over this dataset shuffles "
-                "them. Compare with the targets as you gave them, or make the dataset with `shuffle=False`.",
+                "`predict` returns the sequences in the order given, but iterating over this dataset "
+                "shuffles them. Compare with the targets as you gave them, or make the dataset with "
+                "`shuffle=False`.",
                 stacklevel=2,
             )
         share = current_share(self.batch_size)
         if share.workers > 1 or len(self._steps) % share.replicas:
             warnings.warn(
-                "`predict` cuts each batch among the devices, and repeats rows until the last one divides. "
-                "For exactly one output a row, call `data.predict(model)` on one device.",
+                "`predict` splits each batch among the devices, and repeats sequences until the last batch "
+                "divides evenly. For exactly one output for each sequence, call `data.predict(model)` on "
+                "one device.",
                 stacklevel=2,
             )
 
@@ -229,8 +248,8 @@ class BucketedDataset(keras.utils.PyDataset):
         is_plain = all(isinstance(part, _buckets.Column) for part in (y, *given))
         if not is_plain or (y.shapes[:, 1:] != 1).any() or any((row % 1).any() for row in y.rows):
             raise ValueError(
-                "`class_weight` needs a single target that holds a label for each row or step. For other "
-                "targets, pass `sample_weight`."
+                "`class_weight` needs a single target that holds a label for each sequence or step. For "
+                "other targets, pass `sample_weight`."
             )
         count = count or len(self.labels or ()) or 2**31  # a split may lack some classes
         weights = _class_weights.by_id(class_weight, self.labels or (), count)
@@ -270,7 +289,7 @@ class BucketedDataset(keras.utils.PyDataset):
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
 
     def _batches(self, rng: np.random.Generator | None) -> list[np.ndarray]:
-        """Each batch's rows. What is left of a bucket joins the next, so only one batch is not full."""
+        """Each batch's indices. What is left of a bucket joins the next, so only one batch is not full."""
         order = np.lexsort((self._steps if rng is None else rng.random(len(self._steps)), self._bucket_of))
         first, *others = np.split(order, range(self.batch_size, len(order), self.batch_size))
         middle = (
@@ -283,7 +302,7 @@ class BucketedDataset(keras.utils.PyDataset):
         return tree.map_structure(lambda column: column.padded(rows, bucket), columns)
 
     def _predict(self, model: keras.Model, decode: Callable[[list], Any] | None = None) -> tuple[list, list]:
-        """Each row's output without padding, or what `decode` makes of that, and the mask of its steps."""
+        """Each sequence's unpadded output, or what `decode` makes of that, and the mask of its steps."""
         if self._predictor is None or self._predictor.model is not model:
             self._predictor = _WithMask(model)  # kept, since a new one would compile again
         outputs: list = [None] * len(self._steps)
@@ -317,12 +336,12 @@ class BucketedDataset(keras.utils.PyDataset):
         return np.pad(np.arange(length) < self._steps[rows, None], ((0, 0), (0, weights)), constant_values=1)
 
     def _named(self, results: Iterable[Any]) -> list:
-        """Each row's label id, or ids, as plain Python values: names, if there are any."""
+        """Each sequence's label id, or ids, as plain Python values: names, if there are any."""
         rows = [np.asarray(row) for row in results]
         if any(row.size and row.dtype.kind not in "iu" for row in rows):
             raise TypeError(
-                "`decode` must give label ids for each row. For anything else, such as probabilities or "
-                "hypotheses, call the decoder yourself on the result of `predict(model)`."
+                "`decode` must give label ids for each sequence. For anything else, such as probabilities "
+                "or hypotheses, call the decoder yourself on the result of `predict(model)`."
             )
         if (names := self.labels) is None:
             return [row.tolist() for row in rows]

@@ -46,16 +46,16 @@ class TaggedText:
         return f"<TaggedText of {len(self)} sentences and {sum(map(len, self.words))} words>"
 
     def write(self, path: PathLike, predictions: Iterable[Iterable[str]]) -> None:
-        """Writes the file again in UTF-8, with predicted tags. If it fails, an earlier file stays whole.
+        """Writes the file again in UTF-8, with predicted tags. If that fails, an existing file is kept.
 
-        Plain columns gain a last one, as conlleval expects. In CoNLL-U the predictions replace the column
-        that was read, as the Universal Dependencies scorer expects. A header gains the title "prediction".
-        All other lines are kept.
+        The predictions are added as a last column, which is what the scoring script conlleval expects, and a
+        header gets the title "prediction" for it. In CoNLL-U they replace the column that was read, as the
+        Universal Dependencies scorer expects. All other lines are kept.
         """
         predicted = [_checks.strings(f"predictions[{index}]", tags) for index, tags in enumerate(predictions)]
         if len(predicted) != len(self):
             raise ValueError(
-                f"There are {len(predicted)} predictions for {len(self)} sentences. Give one each."
+                f"There are {len(predicted)} predictions for {len(self)} sentences. Give one for each."
             )
         lines = [line.strip(" \t") for line in self._lines]
         for index, (rows, tags) in enumerate(zip(self._rows, predicted, strict=True)):
@@ -90,19 +90,32 @@ def read_conll(
     separators: Collection[str] = ("-DOCSTART-",),
     encoding: str = "utf-8",
 ) -> TaggedText:
-    """Reads a word a line, in columns between tabs or spaces, with a blank line after each sentence.
+    """Reads a file with a word and its tag on each line, and a blank line after each sentence.
 
-    A line above a sentence that begins with `#` or `##` is skipped as a comment, unless it fits as a word and
-    its tag. A quote is a word, and so is a space between tabs. A header such as `word tag` says where the two
-    columns are, and any title above it is skipped. A first column that counts the words is passed over, and a
-    sentence ends where it starts again.
+    The columns are separated by tabs or spaces. The kind of line end, a byte-order mark and spaces on empty
+    lines make no difference. A line with the wrong number of columns raises an error that names the file and
+    the line. These variants are recognized:
+
+    - A header such as `word tag` names the columns, and any title above it is skipped. There is a warning if
+      the tags might be in another column.
+    - A first column that counts the words, as in GermEval and Naver, is skipped, and a sentence ends where
+      the count starts again. Other numbers or ids in the first column, such as `1-1`, give a warning.
+    - A line above a sentence that begins with `#` or `##` and then a space or tab is a comment, unless it can
+      be read as a word and its tag. If no other word has that tag, there is a warning, unless the tag begins
+      an entity. Elsewhere, `#` and `"` are words.
+    - A space between tabs, as in KLUE, is a word, and so is the ideographic space U+3000.
+    - If each character is followed by its position in a word, as in Weibo's `科0`, the position is dropped,
+      unless `word_column` is given.
+    - A last column of nested entities, as in GermEval, is read with a warning. Pass `tag_column=2` for
+      GermEval's outer entities.
 
     Args:
         path: The file.
-        word_column, tag_column: Counted from 0, or from -1 at the end. By default, those that a header names,
-            or else the first that is no count, and the last. `tag_column=None` reads words alone.
-        labels: The tags that may occur. Another one is an error that names its line.
-        separators: A line that begins with one of these words ends a sentence, as a blank one does.
+        word_column, tag_column: Column indices, where -1 is the last. By default, they are those that a
+            header names. Without a header, the words are in the first column that is not a count, and the
+            tags in the last. `tag_column=None` reads only the words.
+        labels: The tags that may occur. Any other tag raises an error that names its line.
+        separators: A line that begins with one of these words ends a sentence, as a blank line does.
         encoding: The file's text encoding.
 
     Example:
@@ -138,7 +151,7 @@ def read_conll(
     _check_not_empty(path, sentences)
     rows = [row for sentence in sentences for row in sentence]
     if len(rows[0][1]) == 10 and rows[0][1][0] in ("1", "1-2") and not word_column and tag_column == -1:
-        raise ValueError(f"'{path}' is CoNLL-U, whose first column is no word. Use `read_conllu`.")
+        raise ValueError(f"'{path}' is CoNLL-U, whose first column is not the word. Use `read_conllu`.")
 
     width, needed = _columns.usual_width(rows, lines), 1 if tag_column is None else 2
     has_spare_column = width > needed and word_column != 0 and tag_column not in (0, -width)

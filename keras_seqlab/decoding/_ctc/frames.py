@@ -29,6 +29,8 @@ def log_probabilities(
         with np.errstate(divide="ignore"):
             row = np.log(row[:, ids]) if are_probabilities else row[:, ids]
         if np.isneginf(row).all(axis=1).any():
-            raise ValueError(f"Row {index} of `logits` rules out every class in a frame. Mask that frame.")
+            raise ValueError(
+                f"Sequence {index} of `logits` rules out every class in a frame. Mask that frame."
+            )
         row = row - row.max(axis=1, keepdims=True)
         yield row - np.log(np.exp(row).sum(axis=1, keepdims=True)), ids

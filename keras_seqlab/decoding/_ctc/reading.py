@@ -22,14 +22,14 @@ _MISSING_WORDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Word:
-    """A word of a `Transcript`. Times count the real frames of the logits from 0.
+    """A word of a `Transcript`. Its times count the non-padding frames of the logits from 0.
 
     Attributes:
         text: The word.
         start: The first frame of its first label, in the most probable alignment.
         stop: One past the last frame of its last label.
-        confidence: The probability that the frames between its neighbours spell it, by the logits alone.
-            It is low where the lexicon or the language model has overruled them.
+        confidence: The probability that the frames between the neighbouring words spell this word, according
+            to the logits alone. It is low where the lexicon or the language model has overruled the logits.
     """
 
     text: str
@@ -40,13 +40,14 @@ class Word:
 
 @dataclasses.dataclass(frozen=True)
 class Transcript:
-    """One result of `CTCDecoder`.
+    """One result of `CTCDecoder` with `return_details=True`.
 
     Attributes:
         text: The words, with a space between them.
         words: Each word with its times and confidence.
-        log_probability: Of the text by the logits alone, summed over the alignments that stayed in the beam.
-        score: That plus the terms of the language model and the bonuses. The results are ranked by it.
+        log_probability: The log-probability of the text according to the logits alone, summed over the
+            alignments that stayed in the beam.
+        score: `log_probability` plus the language model's term and the bonuses. The results are ranked by it.
     """
 
     text: str
