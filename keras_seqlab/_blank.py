@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 REMEDY = (
-    "Give the model one class more than there are labels, for the blank, and pad labels with the blank's id. "
-    "That is 0 by default. If 0 is a label, pass `blank_index=-1`: negative ids then pad too."
+    "Give the model one class more than there are labels, for the blank, and pad labels with the blank's "
+    "id, which is 0 by default. If 0 is one of your labels, pass `blank_index=-1`. Negative ids then count "
+    "as padding too."
 )
 
 

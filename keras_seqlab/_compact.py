@@ -75,7 +75,7 @@ def split(outputs: Tensor, mask: Tensor | None) -> Parts:
     _refused(ops.logical_and(is_cut, ops.any(ops.not_equal(copies[:1], 1))), _NOT_WHOLE)
     is_mixed = _refused(
         ops.any(ops.abs(copies - copies[:1]) > 0),
-        "The sequences of this batch have different transitions. Score each CRF's output apart.",
+        "The sequences of this batch have different transitions. Score each CRF's output separately.",
     )
     seen = ops.cumsum(ops.cast(real, "int32"), axis=1, dtype="int32")
     scores = _checks.nan_where(ops.logical_or(is_cut, is_mixed), steps[..., :-1])

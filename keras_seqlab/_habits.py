@@ -34,9 +34,10 @@ def _warn_of_class_weights_on_sequences(model: keras.Model, arguments: dict[str,
     y = ops.convert_to_numpy(y) if ops.is_tensor(y) else np.asarray(y)
     if y.shape[1] > 1 and not np.allclose(y.sum(axis=1), 1, atol=1e-3):
         warnings.warn(
-            "`class_weight` needs one label for each row, and Keras weighs these rows of several labels by "
-            "the place of their largest one. Pass a `sample_weight` with a number for each label instead, "
-            "such as `np.array([1, 5])[y]`, or use `BucketedDataset(class_weight=...)`.",
+            "`class_weight` needs one label for each example, but these targets have a label for each time "
+            "step. Keras would weight each sequence by the index of its largest label. Pass a "
+            "`sample_weight` with a number for each label instead, such as `np.array([1, 5])[y]`, or use "
+            "`BucketedDataset(class_weight=...)`.",
             stacklevel=3,
         )
 

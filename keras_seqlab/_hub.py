@@ -55,7 +55,8 @@ class Source:
             raise NotADirectoryError(f"'{name}' is a file. Pass the folder that holds it: '{folder.parent}'.")
         if not isinstance(self.name, str):
             raise FileNotFoundError(
-                f"There is no folder '{name}'. Check the path; give a Hub name as a string."
+                f"There is no folder '{name}'. Check the path. For a model on the Hub, pass its name as a "
+                "string."
             )
 
         doubt = None
@@ -106,7 +107,9 @@ class Source:
         # Mirrors answer with a bare status, without the header by which the client tells the cases above.
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise FileNotFoundError(f"{unknown} Check the spelling, and the rights of your token.") from cause
+            raise FileNotFoundError(
+                f"{unknown} Check the spelling, and the permissions of your token."
+            ) from cause
         if status == HTTPStatus.NOT_FOUND:
             self._record_absence(cache / "--".join(["models", *name.split("/")]), filename)
             return None

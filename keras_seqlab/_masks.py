@@ -20,10 +20,12 @@ def resolve(sequences: Tensor, *candidates: Tensor | None, name: str = "mask") -
         return None
     mask = ops.convert_to_tensor(mask)
     if not _checks.shapes_agree(tuple(mask.shape), tuple(sequences.shape[:2])):
-        of_images = " Make steps of an image's columns with `Masked(Reshape(...))`." * (len(mask.shape) > 2)
+        of_images = " Turn an image's columns into time steps with `Masked(Reshape(...))`." * (
+            len(mask.shape) > 2
+        )
         raise ValueError(
-            f"`{name}` needs the shape (batch, time), here {tuple(sequences.shape[:2])}, and is true at "
-            f"real steps. Received shape {tuple(mask.shape)}.{of_images}"
+            f"`{name}` needs the shape (batch, time), here {tuple(sequences.shape[:2])}, and is false at "
+            f"padding. Received shape {tuple(mask.shape)}.{of_images}"
         )
     message = f"`{name}` needs the shape (batch, time) of its sequences."
     return _backend.require_sizes(ops.cast(mask, "bool"), ops.shape(sequences)[:2], message)

@@ -13,8 +13,9 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 2e-2
 _SMALLEST = 1e-30  # its reciprocal, the gradient of its logarithm, is finite in float32
 
 NOT_PROBABILITIES = (
-    "With `from_logits=False`, the scores of each real step must be probabilities: none is negative, and "
-    "they sum to 1. For logits or log-probabilities, pass `from_logits=True`. For padding, pass the mask."
+    "With `from_logits=False`, the scores of each non-padding time step must be probabilities, which are "
+    "not negative and sum to 1. For logits or log-probabilities, pass `from_logits=True`. If the input has "
+    "padding, pass its mask."
 )
 
 

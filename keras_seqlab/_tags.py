@@ -19,7 +19,7 @@ _SPELLINGS = [
     [re.compile(order.format(letters)) for order in (_FIRST, _LAST)]
     for letters in (_CAPITALS, _CAPITALS + _CAPITALS.lower())
 ]
-_REMEDY = "Write 'O', or B, I, E or S and a type, as in 'B-person'."
+_REMEDY = "Write each tag as 'O', or as B, I, E or S and an entity type, as in 'B-person'."
 
 
 def split(tag: Any) -> Tag:
@@ -76,7 +76,7 @@ def _in_one_spelling(names: list[str]) -> _Reading:
             doubt = f"The tag {name!r} is ambiguous: its type may be {first[name][1]!r} or {last[name][1]!r}."
             if not all(map(_USUAL.fullmatch, names)):
                 raise ValueError(f"{doubt} Give the type a longer name. {_REMEDY}")
-            warnings.warn(f"{doubt} The first is taken. Give the type a longer name.", stacklevel=4)
+            warnings.warn(f"{doubt} The first is assumed. Give the type a longer name.", stacklevel=4)
         for reading, spelling in zip((first, last), spellings, strict=True):
             if len(reading) == len(names):
                 _check_whole(names, spelling)
@@ -85,8 +85,8 @@ def _in_one_spelling(names: list[str]) -> _Reading:
         raise ValueError(f"{strays[0]!r} is not an entity tag. {_REMEDY}")
     before, after = (next(name for name in names if name not in reading) for reading in (last, first))
     raise ValueError(
-        f"The tags mix two spellings, so they are ambiguous: {before!r} has its role before the type, and "
-        f"{after!r} after it. {_REMEDY}"
+        f"The tags mix two spellings, so they are ambiguous: {before!r} has its position marker before the "
+        f"entity type, and {after!r} has it after. {_REMEDY}"
     )
 
 
@@ -114,8 +114,8 @@ def _with_bare_types(names: list[str]) -> _Reading:
         doubtful += reading
     if doubtful:
         warnings.warn(
-            f"The labels {doubtful} are ambiguous: each may be a type's name, or a role and a type. Put "
-            f"'I-' before a type's name. {_REMEDY}",
+            f"The labels {doubtful} are ambiguous: each may be the name of an entity type, or a position "
+            f"marker and a type. Put 'I-' before a type's name. {_REMEDY}",
             stacklevel=4,
         )
     return {name: ("I", name) for name in bare} | reading

@@ -1,4 +1,4 @@
-"""Starting values for weights."""
+"""Initializers for position tables and for BERT."""
 
 import contextlib
 import contextvars
@@ -31,8 +31,8 @@ def sinusoids(positions: Tensor, width: int, dtype: str) -> Tensor:
 class Sinusoids(keras.initializers.Initializer):
     """Fills a position table, (positions, width), with the Transformer's sinusoids times `amplitude`.
 
-    Neighbouring positions then start alike, which lets a small BERT find its neighbours much sooner than
-    from random positions.
+    Neighbouring positions then start with similar vectors, so a small BERT learns to attend to neighbouring
+    tokens much sooner than it does from a random table.
 
     Example:
         >>> layer = ksl.layers.LearnedPositionalEncoding(128, initializer=ksl.initializers.Sinusoids(0.05))
@@ -53,7 +53,9 @@ class Sinusoids(keras.initializers.Initializer):
 
 @register
 class BertNormal(keras.initializers.TruncatedNormal):
-    """BERT's starting weights: normal with a deviation of 0.02, and redrawn beyond twice that.
+    """BERT's initializer, a normal distribution with a standard deviation of 0.02.
+
+    Values more than two standard deviations from zero are drawn again.
 
     Example:
         >>> head = keras.layers.Dense(3, kernel_initializer=ksl.initializers.BertNormal())

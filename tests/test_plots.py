@@ -138,7 +138,7 @@ ONES = np.ones((5, 2, 5, 5))
         (lambda: plots.jacobian(np.ones((4, 5))), r"outputs, time, features.*\(4, 5\)"),
         (lambda: plots.jacobian(ONES, row=5), "row=5"),
         (lambda: plots.jacobian(ONES, outputs=[0, 2]), "outputs=2"),
-        (lambda: plots.jacobian(ONES, row=1, step=4, mask=MASK), "step=4, which is padding"),
+        (lambda: plots.jacobian(ONES, row=1, step=4, mask=MASK), "not be padding.*step=4"),
         (lambda: plots.jacobian(ONES, row=4, mask=MASK), "0 are true"),
         (lambda: plots.jacobian(ONES, mask=MASK[:, :3]), "cover 5 steps"),
         (lambda: plots.attention(ONES, key_tokens=["a"]), "`key_tokens`.*Received 1 tokens"),

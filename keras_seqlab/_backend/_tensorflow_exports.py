@@ -66,7 +66,9 @@ def _teach_tf2onnx() -> None:
         def version_7(cls, graph: Any, node: Any, **unused: Any) -> None:
             token = node.get_attr_str("token")
             if not token.startswith(_MARK):
-                raise ValueError(f"'{node.name}' calls Python, which an ONNX file cannot.")
+                raise ValueError(
+                    f"'{node.name}' calls Python, which an ONNX file cannot do. Write it with `keras.ops`."
+                )
             kind, given, attributes = json.loads(token.removeprefix(_MARK))
             names = iter(node.input)
             inputs = [next(names) if is_given else "" for is_given in given]

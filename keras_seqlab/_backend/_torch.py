@@ -298,7 +298,7 @@ def process() -> tuple[int, int]:
         return 0, 1
     if torch.distributed.get_world_size() > 1 and keras.version().startswith("3.15."):
         raise NotImplementedError(
-            f"On PyTorch, Keras {keras.version()} would train each process apart. Install Keras 3.16."
+            f"On PyTorch, Keras {keras.version()} would train each process separately. Install Keras 3.16."
         )
     return torch.distributed.get_rank(), torch.distributed.get_world_size()
 
@@ -313,5 +313,5 @@ def gather(octets: np.ndarray) -> np.ndarray:
 
 
 def export_fault(export: Export) -> str | None:
-    fault = "with a free time axis on PyTorch, whose exporters freeze the length or fail"
+    fault = "with a variable-length time axis on PyTorch, whose exporters freeze the length or fail"
     return None if export.fixed_length else fault

@@ -1,4 +1,4 @@
-"""Derivatives of a Keras model to look at: BPTT, RTRL, deltas and the sequential Jacobian."""
+"""Derivatives of a Keras model as NumPy arrays: BPTT, RTRL, deltas and the sequential Jacobian."""
 
 from keras_seqlab.gradients.backward import bptt, deltas
 from keras_seqlab.gradients.jacobian import sequential_jacobian

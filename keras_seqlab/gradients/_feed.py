@@ -1,4 +1,4 @@
-"""Inputs and targets for RTRL, which stay on the host and are handed over one step at a time."""
+"""Inputs and targets for RTRL, which stay in NumPy and are handed over one step at a time."""
 
 import numpy as np
 from keras import ops, tree
@@ -50,7 +50,7 @@ class InputSteps:
         shapes = [values.shape[: 1 + timed] for values, timed in zip(self._values, self._timed, strict=True)]
         self.shape = max(shapes, key=len)
         if any(shape != self.shape[: len(shape)] for shape in shapes):
-            raise ValueError(f"The inputs must agree in their rows and steps. Received {shapes}.")
+            raise ValueError(f"The inputs must agree in their batch size and time steps. Received {shapes}.")
 
     def __getitem__(self, time: int) -> Inputs:
         def cut(place: int, values: np.ndarray) -> Tensor:
@@ -98,7 +98,7 @@ class TargetSteps:
 def _for_each_step(weights: np.ndarray, shape: tuple[int, ...], loss: object) -> np.ndarray:
     if weights.shape in (shape, (*shape, 1)):
         return weights.reshape(shape)
-    # Keras would divide by the sum of the rows' weights, and not by that of the steps' weights.
+    # Keras would divide by the sum of the sequences' weights, and not by that of the steps' weights.
     is_ambiguous = getattr(loss, "reduction", None) == "mean_with_sample_weight" and shape[1] > 1
     # Keras's own losses would match a flat array with the time axis.
     is_ambiguous = is_ambiguous or (weights.ndim == 1 and shape[1] > 1)
@@ -107,5 +107,6 @@ def _for_each_step(weights: np.ndarray, shape: tuple[int, ...], loss: object) ->
     ):
         return np.broadcast_to(weights.reshape(-1, 1), shape)
     raise ValueError(
-        f"`sample_weight` needs a weight for each row and step, {shape}. Received shape {weights.shape}."
+        f"`sample_weight` needs a weight for each sequence and time step, {shape}. Received shape "
+        f"{weights.shape}."
     )

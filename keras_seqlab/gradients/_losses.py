@@ -33,7 +33,7 @@ class Term(NamedTuple):
         return self._scored_by(stand_in_for(self.loss, reduction="none"))
 
     def count(self, weighted: bool = False) -> Tensor:
-        """What a mean loss divides its sum by: real steps or rows, or else the sum of their sample weights.
+        """What a mean loss divides its sum by: non-padding steps or examples, or their summed weights.
 
         With `weighted` it is always the latter.
         """
@@ -41,7 +41,7 @@ class Term(NamedTuple):
         kind: Any = type(self.loss)
         counter = stand_in_for(self.loss, _counting(kind), counts=[], weighted=weighted)
         self._scored_by(counter)
-        # A loss that goes its own way, past Keras's reduction, is taken for a mean over the rows.
+        # A loss that goes its own way, past Keras's reduction, is taken for a mean over the batch.
         return ops.cast(counter.counts[0] if counter.counts else ops.shape(self.y_pred)[0], self.loss.dtype)
 
     def _scored_by(self, loss: keras.losses.Loss) -> Tensor:
@@ -55,7 +55,7 @@ class Losses:
     def __init__(self, model: keras.Model, loss: Any = None) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(
-                "`model` must be a `keras.Model`. Put a lone layer in a `keras.Sequential`. "
+                "`model` must be a `keras.Model`. Put a single layer in a `keras.Sequential`. "
                 f"Received: model={model!r}"
             )
         self.model = model

@@ -67,8 +67,8 @@ class Objective:
         rows = {leaf.shape[0] if len(leaf.shape) else 0 for leaf in leaves}
         if len(rows) != 1 or 0 in rows:
             raise ValueError(
-                "`x`, `y` and `sample_weight` must be arrays with one number of rows, and at least one row. "
-                f"Received the shapes {[tuple(leaf.shape) for leaf in leaves][:8]}."
+                "`x`, `y` and `sample_weight` must be arrays with the same number of examples, and at "
+                f"least one. Received the shapes {[tuple(leaf.shape) for leaf in leaves][:8]}."
             )
         if self._built is None:
             self._built = Forward(self.model, batch.x.joined(), self.training)
@@ -119,9 +119,9 @@ class Objective:
             return self._run(self._gauss_newton_product, weights, batch, share, self._like_weights(vector))
 
     def counts(self, batch: Batch) -> np.ndarray:
-        """How much weight the batch has: its rows, then the divisor of each output's loss.
+        """How much weight the batch has: its size, then the divisor of each output's loss.
 
-        A divisor is the number of real steps or rows, or the sum of the sample weights, as the loss has it.
+        A divisor is the number of non-padding steps or examples, or the sum of their sample weights.
         """
         found = self._run(self._counts, _forward.values_of(self.variables), batch, None)
         return np.array(_forward.arrays(found), "float64")
@@ -129,7 +129,7 @@ class Objective:
     def shares(self, counts: Iterable[np.ndarray]) -> list[np.ndarray]:
         """Each batch's `share`, given the `counts` of all.
 
-        Regularizers, `add_loss` and whatever `compute_loss` adds are averaged over the rows.
+        Regularizers, `add_loss` and whatever `compute_loss` adds are averaged over the examples.
         """
         table = np.stack(list(counts))
         shares = table / np.where(table.sum(axis=0) == 0, 1, table.sum(axis=0))

@@ -1,4 +1,4 @@
-"""What RTRL can follow: layers and losses that treat each step of each row alone."""
+"""What RTRL can follow: layers and losses that treat each step of each sequence independently."""
 
 from typing import NoReturn
 
@@ -23,17 +23,18 @@ def check_direction(layer: keras.Layer) -> None:
         refuse(fault)
     if isinstance(layer, layers.RNN):
         refuse(
-            f"{described(layer)} is one of Keras's own recurrent layers, which do not show their step",
-            "Use its namesake in `ksl.layers`, which takes the same weights.",
+            f"{described(layer)} is one of Keras's own recurrent layers, which do not expose their step "
+            "function",
+            "Use the layer of the same name in `ksl.layers`, which takes the same weights.",
         )
 
 
 def check_call(call: Call, leading: int) -> None:
-    """Refuses a call that may mix entries along its tensors' `leading` axes: rows, or rows and steps."""
+    """Refuses a call that may mix entries along its tensors' `leading` axes: batch, or batch and time."""
     if not _stepwise.is_known(call):
         refuse(
-            f"{described(call.operation)} is not known to treat each step alone. Attention, convolutions, "
-            "pooling and positions do not",
+            f"{described(call.operation)} is not known to treat each time step independently. Attention, "
+            "convolutions, pooling and positional encodings do not",
             "If this layer does, list it in `per_step`. Otherwise use `gradients.bptt`.",
         )
     if fault := _stepwise.fault_of_call(call, leading):
@@ -62,7 +63,7 @@ def check_loss(term: Term, output_shape: Shape) -> None:
         ) from error
     if not is_per_step:
         refuse(
-            f"the loss '{term.loss.name}' does not give a value for each row and step from that step alone",
+            f"the loss '{term.loss.name}' does not give a separate value for each sequence and time step",
             f"The targets have the shape {term.y.shape}; if they lack the outputs' last axis, add it. "
             "For a loss of whole sequences use `gradients.bptt`.",
         )

@@ -2,7 +2,7 @@
 
     gradient of step t's loss = ∂L/∂θ + (∂L/∂s') M'          M = (∂s/∂s') M' + ∂s/∂θ
 
-A prime marks the step before, and each row of the batch has its own `M`.
+A prime marks the step before, and each sequence of the batch has its own `M`.
 """
 
 import math
@@ -99,9 +99,9 @@ class Recursion:
         needed = rows * width * sum(sizes) * np.dtype(self.dtype).itemsize
         if needed > self._memory_limit:
             _refusals.refuse(
-                f"its sensitivities would take {needed:,} bytes, for {rows} rows x {width:,} states x "
+                f"its sensitivities would take {needed:,} bytes, for {rows} sequences x {width:,} states x "
                 f"{sum(sizes):,} weights, and `memory_limit` is {self._memory_limit:,.0f}",
-                "Use fewer rows or units, raise the limit, or use `gradients.bptt`.",
+                "Use a smaller batch or fewer units, raise the limit, or use `gradients.bptt`.",
             )
         return Carry(state, discrete, [ops.zeros((rows, width, size), self.dtype) for size in sizes])
 

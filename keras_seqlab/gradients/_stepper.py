@@ -18,7 +18,7 @@ from keras_seqlab.layers._graph import Call, Graph, Slot, slots_in
 from keras_seqlab.layers.recurrent import _loops
 from keras_seqlab.layers.recurrent.cell import Cell
 
-# For each recurrent call: its "state", whether each row has "started", and perhaps its "last" real output.
+# For each recurrent call: its "state", whether each sequence has "started", and perhaps its "last" output.
 States = dict[int, dict[str, Nested]]
 
 
@@ -52,7 +52,7 @@ class Stepper:
             )
         if graph_of(model) is None:
             refuse(
-                f"'{model.name}' has a `call` of its own, so there is no telling which steps it mixes",
+                f"'{model.name}' has a `call` of its own, so RTRL cannot tell which time steps it mixes",
                 "Write it as a Sequential or Functional model, or use `gradients.bptt`.",
             )
         if model.activity_regularizer is not None:
@@ -68,7 +68,9 @@ class Stepper:
             _refusals.check_direction(call.operation)
         for call in self._recurrent.values():
             if call.kwargs.get("context") is not None:
-                refuse(f"{described(call.operation)} is given a `context`, which each step may read whole")
+                refuse(
+                    f"{described(call.operation)} is given a `context`, all of which each time step may read"
+                )
         if not self._recurrent:
             refuse(f"'{model.name}' runs no recurrent layer of `ksl.layers` over its steps")
         self.kinds = self._input_kinds()
@@ -113,7 +115,9 @@ class Stepper:
     def _output_kinds(self, call: Call) -> list[Kind]:
         layer: Any = call.operation
         if call.kwargs.get("training"):
-            refuse(f"{described(layer)} is called with `training=True`, and RTRL draws no noise")
+            refuse(
+                f"{described(layer)} is called with `training=True`, but RTRL runs without dropout or noise"
+            )
         regularizer = getattr(layer, "activity_regularizer", None)
         if regularizer is not None and type(regularizer) not in (
             regularizers.L1,
@@ -143,7 +147,7 @@ class Stepper:
         return [Kind.FINAL if Kind.FINAL in kinds else kinds.pop()] * len(call.outputs)
 
     def carried(self, states: States) -> States:
-        """`states` with every row at its start, which for a stateful layer is what it carries now."""
+        """`states` with every sequence at its start, which for a stateful layer is what it carries now."""
         states = tree.map_structure(ops.zeros_like, states)
         for index, call in self._recurrent.items():
             memory = call.operation._memory

@@ -18,16 +18,16 @@ Path = tuple[str, ...]
 def bptt(
     model: keras.Model, x: Nested, y: Nested = None, *, loss: Any = None, sample_weight: Nested = None
 ) -> list[np.ndarray]:
-    """The gradient of the loss on one batch, by backpropagation through time.
+    """Computes the gradient of the loss on one batch, by backpropagation through time (BPTT).
 
-    It is the gradient that `fit` follows: masks, sample weights, regularizers and the model's own
-    `compute_loss` all count. But the model runs as in `evaluate`, without dropout or noise and with the
-    moving statistics of `BatchNormalization`. It stays as it is.
+    This is the gradient that `fit` follows, so it includes masks, sample weights, regularizers, `add_loss`
+    and the model's own `compute_loss`. However, the model runs as it does in `evaluate`, without dropout or
+    noise and with the moving statistics of `BatchNormalization`. The model is not changed.
 
     Args:
         model: Any Keras model.
         x, y, sample_weight: One batch, nested as for `fit`.
-        loss: Whatever `compile` takes. By default, the compiled loss with its `loss_weights`.
+        loss: Any loss that `compile` accepts. The default is the compiled loss with its `loss_weights`.
 
     Returns:
         One array for each of `model.trainable_weights`.
@@ -46,17 +46,26 @@ def bptt(
 def deltas(
     model: keras.Model, x: Nested, y: Nested = None, *, loss: Any = None, sample_weight: Nested = None
 ) -> dict[str, Any]:
-    """The error at each weighted input, `δ[t] = ∂L/∂a[t]`, where a layer or a gate computes `activation(a)`.
+    """Computes `δ = ∂L/∂a` for every layer or gate that outputs `f(a)` for a weighted input `a = x W + b`.
 
-    The arguments and the loss are those of `bptt`. A weight's gradient is the sum, over rows and steps, of
-    what it multiplies times the `δ` that it feeds.
+    Backpropagation computes each layer's delta from that of the layer above, and the gradients from the
+    deltas:
+
+        δ = f'(a) * (δ_above W_aboveᵀ)        ∇W = Σ xᵀ δ        ∇b = Σ δ
+
+    The sums run over the batch and the time steps. The weighted input of a gate includes its recurrent and
+    peephole terms. The arguments are those of `bptt`.
 
     Returns:
-        A dictionary by layer name, nested as the layers are. A dense, convolutional or embedding layer has an
-        array shaped like its output. A recurrent layer has a dictionary of its gates, as in its `trace`:
-        (batch, time, units), zero at padding. A `BRNN` has one under "forward" and one under "backward".
-        A layer that is called several times has a list. Other layers have no entry, Keras's own recurrent
-        ones among them.
+        A dictionary by layer name, nested as the layers are.
+
+            - A dense, convolutional or embedding layer has an array shaped like its output. So has a
+              `TimeDistributed` around a dense or convolutional layer.
+            - A subclass of `Recurrent` has a dictionary of its gates, named as in its `trace`. Each is
+              (batch, time, units), and zero at padding.
+            - A `BRNN` has two of those, "forward" and "backward", both in the input's time order.
+            - A layer that is called several times has a list, in the order of the calls.
+            - Other layers have no entry, including normalization layers and Keras's own recurrent layers.
 
     Example:
         >>> model = keras.Sequential([ksl.layers.GRU(4, name="gru")])
@@ -83,8 +92,8 @@ def deltas(
             objective.outputs(weights, fixed, batch)
         if not survey.calls:
             raise ValueError(
-                f"'{model.name}' has no layer with a weighted input to show. Use dense, convolutional or "
-                "embedding layers, or the recurrent layers of `ksl.layers`."
+                f"'{model.name}' has no layer with a weighted input, so it has no deltas. Use dense, "
+                "convolutional or embedding layers, or the recurrent layers of `ksl.layers`."
             )
         return value_and_gradient(value, {place: call.zeros for place, call in enumerate(survey.calls)})[1]
 
@@ -96,7 +105,7 @@ def deltas(
         if isinstance(layer, Recurrent):
             error = {gate: error[gate].swapaxes(0, 1) for gate in zeros}
         elif len(error) == 1 and error.ndim > 2 and type(owner).__module__.startswith("keras_seqlab."):
-            error = error.reshape(batch.rows, -1, *error.shape[2:])  # `at_once` has joined the rows
+            error = error.reshape(batch.rows, -1, *error.shape[2:])  # `at_once` has joined the sequences
         by_path.setdefault(path, []).append(error)
 
     nested: dict[str, Any] = {}

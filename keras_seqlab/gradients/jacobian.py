@@ -28,23 +28,29 @@ def sequential_jacobian(
     output_key: Key = None,
     mask: Tensor | None = None,
 ) -> np.ndarray:
-    """The sequential Jacobian of Graves (2012): `J[row, k, u, j] = ∂y[row, step, k] / ∂x[row, u, j]`.
+    """Computes how much the outputs at one time step depend on the inputs at every time step.
 
-    Where an embedding reads the input, `x[row, u]` stands for the vector that it looks up. The model runs as
-    in `predict` and stays as it is. Each output takes one pass, for all rows at once.
+    This is the sequential Jacobian of Graves (2012). For sequence `b` of the batch:
+
+        J[b, k, u, j] = ∂y[b, step, k] / ∂x[b, u, j]
+
+    If the input holds token ids, `x[b, u]` stands for the vector that the model's `Embedding` looks up. The
+    model runs as it does in `predict`, and is not changed. Each output takes one backward pass for the whole
+    batch.
 
     Args:
         model: Any Keras model or layer over sequences.
         x: One batch of its inputs.
-        step: The output step, or one for each row. By default, each row's last real step. Leave it out for
-            an output without a time axis.
-        outputs: The entries of the output's last axis to take. By default, all.
-        input_key, output_key: Which input and which output, where there are several: a key or a position.
-            The input "token_ids" is the default wherever it is given.
-        mask: (batch, time), true at the real steps of features, for a model that makes no mask of its own.
+        step: The time step of the output, or one for each sequence. The default is each sequence's last
+            non-padding step. Leave it out for an output without a time axis.
+        outputs: The indices on the output's last axis to differentiate. The default is all of them.
+        input_key, output_key: The key or position of the input and of the output, if the model has several,
+            as in `input_key="encoder_token_ids"`. An input named "token_ids" is chosen by default.
+        mask: (batch, time), false at padding. It is for an input of features, if the model makes no mask of
+            its own.
 
     Returns:
-        (batch, outputs, time, features).
+        An array of shape (batch, outputs, time, features).
 
     Example:
         >>> layer = ksl.layers.GRU(4, return_sequences=True)
@@ -111,7 +117,7 @@ def sequential_jacobian(
             else:
                 output = call(values, _with_leaf(inputs, place, point), Taps([]))
             output = output if steps is None else _masks.gather_steps(output, steps[:, None])
-            # Rows do not affect each other, so their sum gives each row's own derivatives.
+            # Sequences do not affect each other, so their sum gives each one's own derivatives.
             return ops.sum(ops.take(ops.reshape(output, (-1, width)), seed, axis=1))
 
         return value_and_gradient(value, point)[1]
@@ -160,7 +166,7 @@ def _indices(name: str, given: Any, size: int) -> np.ndarray:
 
 
 def _steps(step: Any, shape: tuple[int, ...], mask: Tensor | None) -> np.ndarray | None:
-    """The output step of each row, or None for an output without a time axis."""
+    """The output step of each sequence, or None for an output without a time axis."""
     if len(shape) < 3:
         if step is not None:
             raise ValueError(
@@ -173,7 +179,7 @@ def _steps(step: Any, shape: tuple[int, ...], mask: Tensor | None) -> np.ndarray
     steps = _indices("step", -1 if step is None else step, shape[1])
     if steps.shape not in [(), shape[:1]]:
         raise ValueError(
-            f"`step` must be one integer, or one for each of {shape[0]} rows. Received: step={step!r}"
+            f"`step` must be one integer, or one for each of {shape[0]} sequences. Received: step={step!r}"
         )
     return np.broadcast_to(steps, shape[:1])
 

@@ -27,22 +27,39 @@ def rtrl(
     per_step: Collection[keras.Layer] = (),
     memory_limit: int = _GIBIBYTE,
 ) -> list[np.ndarray]:
-    """The gradient of `bptt`, by real-time recurrent learning (Williams and Zipser 1989).
+    """Computes the same gradient as `bptt`, by real-time recurrent learning (Williams and Zipser 1989).
 
-    With `s` for the states of all recurrent layers and a prime for the step before, each row carries
+    Let `s` be the states of all recurrent layers and `θ` the weights, and let a prime mark the previous time
+    step. Each sequence carries its sensitivities `M = ds/dθ` forward in time:
 
-        M = ds/dθ = (∂s/∂s') M' + ∂s/∂θ
+        M = (∂s/∂s') M' + ∂s/∂θ        ∇θ = Σ (∂L[t]/∂s) M + ∂L[t]/∂θ
 
-    forward, and each step adds its loss's gradient through `M`. No step is kept, so memory does not grow with
-    the length. For `S` states and `P` weights, a row needs `S P` numbers, and `S² P` operations a step.
+    No time step is stored, so memory does not grow with the length. For `S` state values and `P` weights that
+    affect them, `M` has `S P` numbers for each sequence. A time step takes `S² P` operations, where BPTT
+    takes `P`. The derivatives come from each cell's own `project` and `step` methods.
 
-    The model is Sequential or Functional, with recurrent layers of `ksl.layers` or your own subclasses of
-    `Recurrent`, and layers that treat each step alone. Anything else is refused with the reason.
+    The model must be Sequential or Functional, and may be nested. Only its recurrent layers may connect the
+    time steps. Anything else would give a wrong gradient, so it raises an error that gives the reason.
+
+    - **Recurrent layers** may be those of `ksl.layers` or your own subclasses of `Recurrent`. They may be
+      stacked, shared or wrapped in `WeightNoise`, with or without `return_sequences`. `BRNN`, `go_backwards`,
+      a `context`, Keras's own recurrent layers and a `project` that reads other time steps are not supported.
+    - **Initial states** may be zero, learned, carried by `stateful`, or computed from an input without a time
+      axis. They may not be another layer's final state.
+    - **Other layers** may be `Dense`, `Embedding`, `Masking`, `Standardize`, `TimeDistributed`,
+      normalization, activations, dropout, merges and arithmetic on features. Attention, convolution or
+      pooling over time, positional encodings and `CRF` are not supported. Your own layers, including
+      `Lambda`, must be listed in `per_step`.
+    - **Losses** must score each time step separately, or score an output without a time axis. Masks, sample
+      weights, `loss_weights`, weight regularizers and L1 or L2 activity regularizers are supported. CTC and
+      other losses of whole sequences, `add_loss` and a model's own `compute_loss` are not.
 
     Args:
         model, x, y, loss, sample_weight: As in `bptt`.
-        per_step: Layers of your own, of which you promise that they treat each step of each row alone.
-        memory_limit: The most bytes that `M` may take. A step needs a few times as many.
+        per_step: Your own layers that treat each time step of each sequence independently. Listing a layer is
+            your promise that it does.
+        memory_limit: The most bytes that `M` may take. A larger `M` raises an error before the run starts. A
+            time step needs a few times the size of `M`.
 
     Returns:
         One array for each of `model.trainable_weights`.
@@ -82,22 +99,22 @@ def rtrl(
 
 
 class OnlineStep(NamedTuple):
-    """The model's outputs at one step, before the update, and their loss if the step had targets."""
+    """The model's outputs at one time step, from before the update, and their loss if it had targets."""
 
     outputs: Nested
     loss: float | None
 
 
 class OnlineTrainer:
-    """Trains a model on an endless stream by RTRL, with an update after every step.
+    """Trains a model on an endless stream by RTRL, and updates the weights after every time step.
 
-    The trainer carries each row's state and sensitivities from one step to the next. They were computed under
-    older weights, so the gradient is exact only in the limit of a small learning rate. Dropout and noise are
-    off. The model is one that `rtrl` takes, and is built.
+    The trainer carries each stream's state and sensitivities from one time step to the next. They were
+    computed under earlier weights, so the gradient is exact only as the learning rate goes to zero. Dropout
+    and noise are off, and `BatchNormalization` keeps its statistics.
 
     Args:
-        model: The model to train in place.
-        optimizer: A Keras optimizer, or its name. By default, the compiled one.
+        model: The model to train in place. It must be built, and `rtrl` must support it.
+        optimizer: A Keras optimizer, or its name. The default is the compiled optimizer.
         loss, per_step, memory_limit: As in `rtrl`.
 
     Example:
@@ -128,7 +145,7 @@ class OnlineTrainer:
             )
         weights = self._recursion.forward.trainable
         if not weights:
-            raise ValueError(f"'{model.name}' has no trainable weights.")
+            raise ValueError(f"'{model.name}' has no trainable weights. Set `trainable=True` on a layer.")
         if not self.optimizer.built:
             self.optimizer.build(weights)
         self._update = _updater(self.optimizer, weights)
@@ -140,24 +157,28 @@ class OnlineTrainer:
         self._first: dict[str, Any] = {}
 
     def step(self, x: Nested, y: Nested = None, sample_weight: Nested = None) -> OnlineStep:
-        """Reads one step of each row, predicts, and then learns from `y`.
+        """Reads one time step of each stream, predicts, and then learns from `y`.
 
-        A step without `y`, or one whose outputs are all masked or weigh 0, changes no weight. A step that
-        gives NaN or infinity raises `FloatingPointError` and changes nothing, so the stream can go on.
+        Without `y`, no weight changes, but the sensitivities are carried on, so a later target still reaches
+        this time step. No weight changes either if all outputs are masked or have a sample weight of 0. An
+        output without a time axis has no mask.
+
+        A time step that gives NaN or infinity raises `FloatingPointError` and changes nothing, so you can
+        catch the error and continue.
 
         Args:
-            x, y, sample_weight: As for `fit`, without the time axis: (batch, features), (batch, outputs) and
-                (batch,). Row `r` continues row `r` of the step before.
+            x, y, sample_weight: As for `fit`, but without the time axis: (batch, features), (batch, outputs)
+                and (batch,). Each batch element continues the same element of the previous call.
 
         Returns:
-            The named pair `outputs, loss`, both from before the update. The outputs have no time axis. The
-            loss is None without `y`.
+            The named tuple `(outputs, loss)`, both from before the update. The outputs have no time axis. The
+                loss is None without `y`.
         """
         recursion = self._recursion
         inputs = InputSteps(recursion, x, one_step=True)
         first = inputs[0]
         self._check_like_the_first(
-            "`x`", [inputs.shape[0], sorted(first.masks)], "rows, and the places of masks"
+            "`x`", [inputs.shape[0], sorted(first.masks)], "batch size and masked inputs"
         )
         carry = recursion.start(first) if self._carry is None else self._carry
         variables = recursion.forward.values()
@@ -176,8 +197,8 @@ class OnlineTrainer:
             carry, outputs, is_finite, loss, gradient, counts = self._learn(variables, carry, first, targets)
         if not is_finite:
             raise FloatingPointError(
-                "This step gave NaN or infinity, and was left out. Look for them in `x` and `y`, lower the "
-                "learning rate, or call `reset` if the sensitivities have grown without bound."
+                "This step gave NaN or infinity, so it was skipped. Check `x` and `y` for such values, "
+                "lower the learning rate, or call `reset` if the sensitivities have grown without bound."
             )
         if counts:
             self._update(gradient)
@@ -188,7 +209,11 @@ class OnlineTrainer:
         return OnlineStep(graph.pack_outputs(outputs), None if loss is None else float(loss))
 
     def reset(self, rows: Sequence[int] | np.ndarray | None = None) -> None:
-        """Starts new sequences in `rows`, given as indices or as flags. By default, in all."""
+        """Starts new sequences in some or all of the streams.
+
+        Args:
+            rows: The batch elements to reset, as indices or as one boolean for each. The default is all.
+        """
         if self._carry is None:
             return
         flags = np.zeros(self._carry.state.shape[0], bool)
@@ -196,7 +221,8 @@ class OnlineTrainer:
             flags[slice(None) if rows is None else [*rows]] = True
         except (IndexError, TypeError) as error:
             raise ValueError(
-                f"`rows` must be indices under {len(flags)}, or as many flags. Received: rows={rows!r}"
+                f"`rows` must be indices under {len(flags)}, or one boolean for each stream. Received: "
+                f"rows={rows!r}"
             ) from error
         self._carry = self._recursion.restarted(self._carry, ops.convert_to_tensor(flags))
 

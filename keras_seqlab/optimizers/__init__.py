@@ -1,4 +1,4 @@
-"""Optimizers and learning-rate schedules for `compile`."""
+"""Optimizers and learning rate schedules for `compile`."""
 
 from keras_seqlab.optimizers.bert import BertAdam
 from keras_seqlab.optimizers.muon import BertMuon

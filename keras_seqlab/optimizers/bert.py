@@ -14,21 +14,29 @@ from keras_seqlab.optimizers._dense import DenseOptimizer
 
 @register
 class BertAdam(DenseOptimizer):
-    """Adam as in Devlin et al. (2019). With the gradient `g` clipped to a global norm:
+    """Adam with weight decay, as used for BERT (Devlin et al. 2019).
+
+    The gradient `g` is first clipped to a global norm, which is 1 by default. Then:
 
         m = beta_1*m + (1 - beta_1)*g        v = beta_2*v + (1 - beta_2)*g²
         w = w - factor * learning_rate * (m / (√v + epsilon) + weight_decay*w)
 
-    Weights named `bias`, `gamma` or `beta` do not decay, also after the optimizer is saved and loaded.
-    It takes the common arguments of `keras.optimizers.Optimizer`.
+    Weights named `bias`, `gamma` or `beta` do not decay, even after the optimizer is saved and loaded. The
+    optimizer also takes the common arguments of `keras.optimizers.Optimizer`.
+
+    `factor` is 1 unless you set `layer_decay` or `head_rate_factor`. It multiplies the learning rate under
+    any schedule, and so the weight decay too. Both options are saved with the optimizer. An option that
+    applies to no trainable weight, such as `layer_decay` with a frozen encoder, raises an error at the first
+    step.
 
     Args:
-        bias_correction: Scale the step as ordinary Adam does. BERT does not, so its early steps are up
-            to six times larger; short fine-tuning runs are steadier with the correction.
-        layer_decay: Layer-wise decay of the rate (Sun et al. 2019). A weight of a `BertEncoder` has the
-            `factor` `layer_decay ** n`, where `n` blocks lie above it: none for the last block, and all for
-            the embeddings.
-        head_rate_factor: The `factor` of every weight outside a `BertEncoder`: the layers on top of it.
+        bias_correction: Whether to scale the step as ordinary Adam does. BERT does not, so its early steps
+            are up to six times larger. Short fine-tuning runs are steadier with the correction.
+        layer_decay: Layer-wise learning rate decay (Sun et al. 2019). In a `BertEncoder`, a block with `n`
+            blocks above it has the factor `layer_decay ** n`, and so have its LoRA weights. The pooler and
+            ModernBERT's final normalization have the factor 1. The embeddings, their normalization and
+            projection, and MPNet's relative bias have `layer_decay ** num_layers`.
+        head_rate_factor: The factor of every weight outside a `BertEncoder`, such as a task's head.
 
     Example:
         >>> optimizer = ksl.optimizers.BertAdam(3e-5, layer_decay=0.9, head_rate_factor=30)
@@ -57,8 +65,8 @@ class BertAdam(DenseOptimizer):
         self._layer_decay = _checks.positive("layer_decay", layer_decay)
         if self._layer_decay > 1:
             raise ValueError(
-                "`layer_decay` multiplies the rate from each block to the one below, so it is at most 1, "
-                f"such as 0.9. Received: layer_decay={layer_decay!r}"
+                "`layer_decay` multiplies the learning rate from each block to the one below, so it must "
+                f"be at most 1, such as 0.9. Received: layer_decay={layer_decay!r}"
             )
         self._head_rate_factor = _checks.positive("head_rate_factor", head_rate_factor)
         self.exclude_from_weight_decay()
@@ -66,7 +74,7 @@ class BertAdam(DenseOptimizer):
     def exclude_from_weight_decay(
         self, var_list: list | None = None, var_names: list[str] | None = None
     ) -> None:
-        """Spares these weights from decay, besides the biases and norms."""
+        """Excludes these weights from decay, in addition to biases and normalization weights."""
         # Keras 3.15 on TensorFlow matches that framework's names, such as "dense/bias:0".
         super().exclude_from_weight_decay(var_list, ["(^|/)(bias|gamma|beta)(:0)?$", *(var_names or [])])
 
@@ -88,7 +96,7 @@ class BertAdam(DenseOptimizer):
         if self._layer_decay != 1 and all(depth is None for depth in self._depths):
             raise ValueError(
                 f"`layer_decay={self._layer_decay}` applies to the weights of a `BertEncoder`, and this "
-                "optimizer trains none. Leave it out, or make the encoder trainable and compile anew."
+                "optimizer trains none. Leave it out, or make the encoder trainable and compile again."
             )
         if self._head_rate_factor != 1 and None not in self._depths:
             raise ValueError(
@@ -143,7 +151,7 @@ class BertAdam(DenseOptimizer):
         self.iterations.assign_add(1)
 
     def _apply_weight_decay(self, variables: list[keras.Variable]) -> None:
-        """Overrides Keras's step, which knows one rate."""
+        """Overrides Keras's step, which knows only one learning rate."""
         groups: dict[float, list[keras.Variable]] = {}
         for variable in variables:
             if _internals.decays(self, variable):

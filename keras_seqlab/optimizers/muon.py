@@ -18,18 +18,21 @@ _FEED_FORWARD = ("intermediate_dense", "gated_dense", "output_dense")
 
 @register
 class BertMuon(BertAdam):
-    """Muon (Jordan et al. 2024) for the matrices of Transformer blocks and of an MLM head's transform:
+    """Muon (Jordan et al. 2024) for a Transformer's weight matrices, and `BertAdam` for its other weights.
+
+    Muon trains the matrices of attention layers and Transformer blocks, and the dense layer of BERT's masked
+    language model head. For a matrix `w` with the gradient `g`:
 
         m = momentum*m + g
         w = w - learning_rate * (scale * √max(rows, columns) * orthogonalize(g + momentum*m) + weight_decay*w)
 
-    `orthogonalize` brings a matrix's singular values near 1. An attention kernel counts as one matrix for all
-    its heads, where `keras.optimizers.Muon` would pass over it. Embeddings, biases, norms and output layers
-    follow `BertAdam`, whose other arguments it takes.
+    `orthogonalize` brings a matrix's singular values close to 1. An attention kernel is treated as one matrix
+    for all its heads, whereas `keras.optimizers.Muon` would skip it. Embeddings, biases, normalization
+    weights and output layers are trained by `BertAdam`, whose arguments this class also takes.
 
     Args:
-        momentum: That of the matrices.
-        scale: About the root mean square of a matrix's step, in units of the learning rate.
+        momentum: The momentum of the matrices.
+        scale: The approximate root mean square of a matrix's update, in units of the learning rate.
 
     Example:
         >>> optimizer = ksl.optimizers.BertMuon(1.5e-3)
@@ -65,7 +68,7 @@ class BertMuon(BertAdam):
         if not any(self._rows):
             raise ValueError(
                 "Muon applies to the matrices of attention layers and Transformer blocks, and this optimizer "
-                "trains none. Use `BertAdam`, as for LoRA or a frozen encoder."
+                "trains none. With LoRA or a frozen encoder, use `BertAdam`."
             )
 
     def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:

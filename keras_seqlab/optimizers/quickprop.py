@@ -13,17 +13,23 @@ from keras_seqlab.optimizers._dense import DenseOptimizer
 
 @register
 class Quickprop(DenseOptimizer):
-    """Quickprop (Fahlman, 1988). With the last gradient `g'`, the last step `s'` and `μ = max_growth`:
+    """Quickprop (Fahlman 1988) moves each weight to the minimum of a parabola fitted to its last two slopes.
+
+    With the gradient `g`, the previous gradient `g'`, the previous step `s'` and `μ = max_growth`:
 
         s = μ*s'  where g/g' > μ/(1 + μ),  and  s = s'*g/(g' - g)  elsewhere
         s = s - learning_rate*g  where s' is zero or still points downhill
         w = w + s
 
-    It needs the gradient of all the data: pass `batch_size=len(x)` to `fit`. It takes the common arguments
-    of `keras.optimizers.Optimizer`.
+    Every gradient must come from all the data, so pass `batch_size=len(x)` to `fit`, or accumulate gradients
+    as described for `Rprop`. The loss often jumps up and down, so keep the best weights with a callback. For
+    Fahlman's decay term, give the layers an L2 regularizer.
+
+    The optimizer also takes the common arguments of `keras.optimizers.Optimizer`. Its state is saved in
+    `.keras` files, so a loaded model resumes exactly.
 
     Args:
-        max_growth: The most that a step may grow over the one before.
+        max_growth: The largest factor by which a step may exceed the previous one.
 
     Example:
         >>> weight, optimizer = keras.Variable(1.0), ksl.optimizers.Quickprop(0.75)

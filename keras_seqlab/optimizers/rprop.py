@@ -66,22 +66,27 @@ class RpropRule:
 
 @register
 class Rprop(DenseOptimizer):
-    """Resilient backpropagation (Riedmiller and Braun, 1993; Igel and Hüsken, 2003).
+    """Resilient backpropagation (Riedmiller and Braun 1993; Igel and Hüsken 2003).
 
-    Each weight moves by its own size `Δ`, against the sign of its gradient `g`:
+    Each weight has its own step size `Δ`, and moves against the sign of its gradient `g`:
 
         Δ = min(increase*Δ, max_step)      where g keeps its sign
         Δ = max(decrease*Δ, min_step)      where g changes its sign
         w = w - sign(g)*Δ
 
-    It needs the gradient of all the data: pass `batch_size=len(x)` to `fit`, or use `solvers.rprop`, which
-    adds up batches. It takes the common arguments of `keras.optimizers.Optimizer`.
+    Every gradient must come from all the data, so pass `batch_size=len(x)` to `fit`. If that batch is too
+    large, set `gradient_accumulation_steps` to the number of batches in an epoch, which is exact if all
+    batches have the same number of non-padding time steps. `solvers.rprop` is exact for any batches.
+
+    The optimizer also takes the common arguments of `keras.optimizers.Optimizer`. Its state is saved in
+    `.keras` files, so a loaded model resumes exactly.
 
     Args:
-        learning_rate: The first `Δ`. Changing it later has no effect.
-        variant: What a weight does when the sign changes. `"rprop-"` steps as usual. `"irprop-"`, which is
-            `torch.optim.Rprop`, stays put, and `"rprop+"` undoes its last step; both then forget the sign.
-            `"irprop+"` needs the loss, which `fit` does not give to an optimizer: use `solvers.rprop`.
+        learning_rate: The initial `Δ`. Changing it later has no effect.
+        variant: What a weight does when its gradient changes sign. With `"rprop-"` it steps as usual. With
+            `"irprop-"` it does not move, as in `torch.optim.Rprop`. With `"rprop+"` it undoes its last step.
+            The last two then forget the sign. For `"irprop+"`, use `solvers.rprop`, because that variant
+            needs the loss, which `fit` does not give to an optimizer.
 
     Example:
         >>> weight, optimizer = keras.Variable(1.0), ksl.optimizers.Rprop(0.1)

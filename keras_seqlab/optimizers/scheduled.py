@@ -16,16 +16,17 @@ def bert_optimizer(
     muon: bool = False,
     **options: Any,
 ) -> BertAdam:
-    """`BertAdam` or `BertMuon` on BERT's schedule, `WarmupLinearDecay`.
+    """Returns `BertAdam` or `BertMuon` with BERT's learning rate schedule, `WarmupLinearDecay`.
 
     Args:
-        learning_rate: The rate that the warm-up aims at.
-        total_steps: The batches in the whole run: `epochs * len(data)`. The rate is 0 after them. Keras
-            advances a schedule at every batch, even under `gradient_accumulation_steps`.
-        warmup_steps: By default, a tenth of `total_steps`.
-        muon: Use `BertMuon`, which pretrains in far fewer steps. It wants a higher `learning_rate` than the
-            default: 1.5e-3 to 6e-3 suits the tiny size. The `weight_decay` is then 0.1 unless you give one.
-        **options: Passed to the optimizer, such as `layer_decay` and `head_rate_factor`.
+        learning_rate: The learning rate that the warm-up rises towards.
+        total_steps: The number of batches in the whole run, `epochs * len(data)`. The learning rate is 0
+            after them. Keras advances a schedule at every batch, even with `gradient_accumulation_steps`.
+        warmup_steps: The number of batches in the warm-up. The default is a tenth of `total_steps`.
+        muon: Whether to use `BertMuon`, which pretrains in far fewer steps. It needs a higher `learning_rate`
+            than the default, and 1.5e-3 to 6e-3 suits the "tiny" encoder. Its `weight_decay` is 0.1 unless
+            you pass one.
+        **options: Other arguments of the optimizer, such as `layer_decay` and `head_rate_factor`.
 
     Example:
         >>> optimizer = ksl.optimizers.bert_optimizer(1.5e-3, total_steps=10_000, muon=True)

@@ -10,7 +10,7 @@ from keras_seqlab._types import Config, Tensor
 
 @register
 class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
-    """BERT's schedule. At step `t`, counted from 0:
+    """BERT's learning rate schedule, a linear warm-up and a linear decay. At step `t`, counted from 0:
 
         learning_rate * t / warmup_steps           while t < warmup_steps
         learning_rate * (1 - t / total_steps)      from then on, and 0 after total_steps
@@ -37,7 +37,7 @@ class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
 
 @register
 class TransformerSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    """The schedule of Vaswani et al. (2017). At update `t`, counted from 1:
+    """The learning rate schedule of Vaswani et al. (2017). At update `t`, counted from 1:
 
         min(1 / √t, t / warmup_steps^1.5) / √hidden_dim
 

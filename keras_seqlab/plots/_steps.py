@@ -1,4 +1,4 @@
-"""One row of a batch as NumPy, and its real steps as the axis of a plot."""
+"""One sequence of a batch as NumPy, and its non-padding steps as the axis of a plot."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ def indices(name: str, values: Any, size: int) -> list[int]:
 
 
 def one_row(name: str, values: Tensor, row: int, axes: Sequence[str]) -> np.ndarray:
-    """A row of a batch shaped (batch, *axes). Without the batch axis, `values` are that row already."""
+    """One sequence of (batch, *axes). Without the batch axis, `values` are that sequence already."""
     array = as_array(values)
     if array.ndim not in (len(axes), len(axes) + 1) or array.size == 0 or array.dtype == object:
         received = f"shape {array.shape}" if array.dtype != object else f"a {type(values).__name__}"
@@ -48,9 +48,9 @@ def one_row(name: str, values: Tensor, row: int, axes: Sequence[str]) -> np.ndar
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """The real steps of a row, which a plot draws side by side at 0, 1, 2 and so on."""
+    """The non-padding steps of a sequence, which a plot draws side by side at 0, 1, 2 and so on."""
 
-    real: np.ndarray  # their indices in the padded row
+    real: np.ndarray  # their indices in the padded sequence
     tokens: list[str] | None
 
     @classmethod
@@ -73,7 +73,7 @@ class Steps:
         if len(tokens) not in (length, len(real)):
             raise ValueError(
                 f"`{prefix}tokens` needs one token for each of the {length} steps or, with a mask, for each "
-                f"real step. Received {len(tokens)} tokens for {len(real)} real steps."
+                f"non-padding step. Received {len(tokens)} tokens for {len(real)} non-padding steps."
             )
         tokens = [tokens[step] for step in real] if len(tokens) == length else tokens
         return cls(real, [*map(_text.visible, tokens)])
@@ -87,7 +87,7 @@ class Steps:
         return 0.08 * max(map(len, self.tokens or [""]))
 
     def label(self, axis: Any) -> None:
-        """Marks the axis with the tokens, or else with each step's index in the padded row."""
+        """Marks the axis with the tokens, or else with each step's index in the padded sequence."""
         if self.tokens is None:
             _axes.whole_numbers(axis)
             names = dict(enumerate(self.real))

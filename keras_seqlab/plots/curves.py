@@ -28,12 +28,12 @@ def training_curves(
     Args:
         histories: A `History` from `fit` or a solver, or its `history` dictionary, or a dictionary from the
             names of runs to either.
-        metric: The entry to draw.
-        against: The entry for the horizontal axis, such as seconds that a callback logged. By default,
+        metric: The key of the history to draw.
+        against: The key for the horizontal axis, such as seconds that a callback logged. By default,
             the epoch, counted from 1 as Keras prints it.
-        log_scale: Make the vertical axis logarithmic.
-        validation_freq: The value that `fit` was given.
-        ax: The axes to draw on. By default, those of a new figure.
+        log_scale: Whether to make the vertical axis logarithmic.
+        validation_freq: The `validation_freq` that `fit` was given.
+        ax: The axes to draw on. By default, a new figure is made.
 
     Example:
         >>> ax = ksl.plots.training_curves({"loss": [3, 2, 1], "val_loss": [3, 2.5, 2.7]})

@@ -26,19 +26,19 @@ def attention(
     key_tokens: Any = None,
     ax: Any = None,
 ) -> np.ndarray:
-    """Draws a panel for each head, with a row for each query, and returns their axes as a flat array.
+    """Draws a heat map of queries against keys for each head, and returns their axes as a flat array.
 
     The panels share one colour scale, from zero to the largest weight drawn.
 
     Args:
-        scores: (batch, heads, queries, keys), as attention gives with `return_attention_scores=True`.
-        row: The sequence of the batch to draw.
+        scores: (batch, heads, queries, keys), as returned with `return_attention_scores=True`.
+        row: The index in the batch of the sequence to draw.
         heads: The heads to draw. By default, all.
-        mask: (batch, queries), true at real steps. Padding is left out.
-        tokens: A label for each query, or for each real one.
-        key_mask, key_tokens: The same for the keys. Where neither is given and there are as many keys as
-            queries, this is taken for self-attention, and the keys get `mask` and `tokens`.
-        ax: One axes for each head. By default, those of a new figure.
+        mask: (batch, queries), false at padding, which is left out of the plot.
+        tokens: A label for each query, or for each non-padding query.
+        key_mask, key_tokens: The same for the keys, in cross-attention. If neither is given and there are as
+            many keys as queries, self-attention is assumed, and `mask` and `tokens` apply to the keys too.
+        ax: One axes for each head. By default, a new figure is made.
 
     Example:
         >>> axes = ksl.plots.attention(np.full((1, 2, 3, 3), 1 / 3), tokens=["a", "$x$", "_b"])
@@ -70,12 +70,12 @@ def attention(
 
 
 def alignment(alignment: tuple[Tensor, Any, Any], *, ax: Axes | None = None) -> Axes:
-    """Draws which source tokens a decoder attended to, with a line for each token that it wrote.
+    """Draws a heat map of the source tokens that a decoder attended to, with a row for each target token.
 
     Args:
-        alignment: One result of `RecurrentSeq2Seq.align`, or any such tuple: the weights,
-            (target length, source length), the source's tokens and the target's.
-        ax: The axes to draw on. By default, those of a new figure.
+        alignment: One result of `RecurrentSeq2Seq.align`, or a tuple `(weights, source_tokens,
+            target_tokens)` whose weights have the shape (target length, source length).
+        ax: The axes to draw on. By default, a new figure is made.
 
     Example:
         >>> ax = ksl.plots.alignment((np.eye(2), ["a", "dog"], ["ein", "Hund"]))
@@ -84,14 +84,15 @@ def alignment(alignment: tuple[Tensor, Any, Any], *, ax: Axes | None = None) -> 
     """
     if not isinstance(alignment, tuple) or len(alignment) != 3:
         raise ValueError(
-            "`alignment` must be a tuple of the weights, the source's tokens and the target's. Received a "
-            f"{type(alignment).__name__}. Of the list that `align` returns, pass one entry."
+            "`alignment` must be a tuple of the weights, the source tokens and the target tokens. Received "
+            f"a {type(alignment).__name__}. `align` returns a list, so pass one entry of it."
         )
     weights, source, target = _steps.as_array(alignment[0]), *alignment[1:]
     if weights.shape != (len(target), len(source)) or not weights.size:
         raise ValueError(
-            "An alignment needs weights of shape (target length, source length), and a token or more on each "
-            f"side. Received shape {weights.shape} for {len(target)} target and {len(source)} source tokens."
+            "An alignment needs weights of shape (target length, source length), and at least one token on "
+            f"each side. Received shape {weights.shape} for {len(target)} target and {len(source)} source "
+            "tokens."
         )
     (panel,) = attention(weights[None], tokens=target, key_tokens=source, ax=ax)
     panel.set(title="", xlabel="source", ylabel="target")

@@ -31,14 +31,15 @@ def jacobian(
 
     Args:
         jacobian: (batch, outputs, time, features), from `gradients.sequential_jacobian`.
-        row: The sequence of the batch to draw.
+        row: The index in the batch of the sequence to draw.
         outputs: The entries of the second axis to draw. By default, all.
         step: The step whose outputs were differentiated, to mark with a dashed line.
-        by_feature: Draw a heat map with a row for each input feature. For one output it keeps the sign.
-        mask: (batch, time), true at real steps. Padding is left out.
-        tokens: A label for each step, or for each real step.
+        by_feature: Whether to draw a heat map with a row for each input feature, and not a curve. For a
+            single output, it keeps the sign.
+        mask: (batch, time), false at padding, which is left out of the plot.
+        tokens: A label for each time step, or for each non-padding time step.
         label: The curve's name in the legend, for comparing several on the same axes.
-        ax: The axes to draw on. By default, those of a new figure.
+        ax: The axes to draw on. By default, a new figure is made.
 
     Example:
         >>> ax = ksl.plots.jacobian(np.ones((1, 2, 3, 8)), step=1, tokens=["a", "$x$", "_b"])
@@ -49,7 +50,7 @@ def jacobian(
     steps = _steps.Steps.of(values.shape[1], row, mask, tokens)
     marked = None if step is None else _steps.index("step", step, values.shape[1])
     if marked is not None and marked not in steps.real:
-        raise ValueError(f"`step` must be a real step. Received: step={step!r}, which is padding.")
+        raise ValueError(f"`step` must not be padding. Received: step={step!r}, where `mask` is false.")
     values = values[_steps.indices("outputs", outputs, len(values))][:, steps.real]
 
     (panel,) = _axes.panels(ax, 1, (steps.inches(6), 2.6 + steps.margin()))
@@ -87,14 +88,14 @@ def gates(
     """Draws a panel for each gate and state of a recurrent layer, and returns their axes as a flat array.
 
     Args:
-        trace: What `layer.trace(x)` returns: names with arrays (batch, time, units). The two directions
-            of a `BRNN` stand side by side.
+        trace: A dictionary of arrays (batch, time, units), from `layer.trace(x)` or from a layer's entry in
+            `gradients.deltas`. The two directions of a `BRNN` are drawn side by side.
         names: The entries to draw. By default, all.
-        row: The sequence of the batch to draw.
-        units: Draw these units as curves. By default, all units are the rows of a heat map.
-        mask: (batch, time), true at real steps. Padding is left out.
-        tokens: A label for each step, or for each real step.
-        ax: One axes for each panel. By default, those of a new figure.
+        row: The index in the batch of the sequence to draw.
+        units: The units to draw as curves. By default, all units are drawn as a heat map.
+        mask: (batch, time), false at padding, which is left out of the plot.
+        tokens: A label for each time step, or for each non-padding time step.
+        ax: One axes for each panel. By default, a new figure is made.
 
     Example:
         >>> trace = ksl.layers.GRU(4).trace(np.ones((1, 5, 3)))
@@ -147,11 +148,11 @@ def positional_encoding(
     Args:
         encoding: (batch, time, features), such as the output of `PositionalEncoding` on zeros, or a
             table (positions, features), such as the `embeddings` of `LearnedPositionalEncoding`.
-        row: The sequence of the batch to draw.
-        similarity: Draw the cosine between each two positions instead.
-        mask: (batch, time), true at real steps. Padding is left out.
-        tokens: A label for each step, or for each real step.
-        ax: The axes to draw on. By default, those of a new figure.
+        row: The index in the batch of the sequence to draw.
+        similarity: Whether to draw the cosine similarity of each pair of positions instead.
+        mask: (batch, time), false at padding, which is left out of the plot.
+        tokens: A label for each time step, or for each non-padding time step.
+        ax: The axes to draw on. By default, a new figure is made.
 
     Example:
         >>> ax = ksl.plots.positional_encoding(ksl.layers.PositionalEncoding()(np.zeros((1, 50, 16))))

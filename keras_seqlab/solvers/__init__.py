@@ -1,4 +1,4 @@
-"""Training methods that need the objective itself, and so cannot run under `fit`."""
+"""Functions that train a model in place of `fit`, for methods that need the loss or its curvature."""
 
 from keras_seqlab.solvers.line_search import conjugate_gradient, lbfgs
 from keras_seqlab.solvers.meta_descent import stochastic_meta_descent

@@ -29,7 +29,7 @@ class Data:
             raise ValueError(f"A `PyDataset` makes its own batches, with their targets. Leave out {given}.")
         if not x.num_batches:
             raise ValueError(
-                f"The `PyDataset` must have batches, and an end. It has num_batches={x.num_batches}."
+                f"The `PyDataset` must be finite and not empty. It has num_batches={x.num_batches}."
             )
 
     @classmethod
@@ -54,13 +54,13 @@ class Data:
 
     @property
     def batch_size(self) -> int:
-        """The rows in a batch. For a dataset, in its first."""
+        """The examples in a batch. For a dataset, in its first."""
         if self._dataset is not None:
             return _count_rows(next(self.batches()))
         return self._batch_size or self._rows
 
     def batches(self, shuffle: bool = False) -> Iterator[Rows]:
-        """Shuffles as `fit` does: the rows of arrays, and the batches of a dataset."""
+        """Shuffles as `fit` does: the examples of arrays, and the batches of a dataset."""
         arrange = np.random.permutation if shuffle else np.arange
         if self._dataset is not None:
             for index in arrange(len(self)).tolist():
@@ -90,7 +90,9 @@ def _as_array(leaf: Any) -> np.ndarray | None:
     if leaf is None:
         return None
     if _host.is_ragged(leaf):
-        raise ValueError("The data is ragged. Put its rows in a `ksl.data.BucketedDataset`, which pads them.")
+        raise ValueError(
+            "The data is ragged. Put its sequences in a `ksl.data.BucketedDataset`, which pads them."
+        )
     if not hasattr(leaf, "shape"):
         raise ValueError(
             "The data must be arrays, alone or in lists or dictionaries, or a `keras.utils.PyDataset`. "
@@ -108,7 +110,7 @@ def _count_rows(arrays: Rows) -> int:
     counts = {shape[0] if shape else 0 for shape in shapes}
     if len(counts) != 1 or 0 in counts:
         raise ValueError(
-            "`x`, `y` and `sample_weight` must have one number of rows, and at least one row. "
+            "`x`, `y` and `sample_weight` must have the same number of examples, and at least one. "
             f"Received the shapes {shapes[:8]}."
         )
     return counts.pop()

@@ -45,7 +45,9 @@ class Run:
     ) -> None:
         self.objective, self.model, self._validation = objective, objective.model, validation
         if not objective.variables:
-            raise ValueError(f"The model '{self.model.name}' has no trainable weights.")
+            raise ValueError(
+                f"The model '{self.model.name}' has no trainable weights. Set `trainable=True` on a layer."
+            )
         if not hasattr(self.model, "optimizer"):
             self.model.optimizer = None  # as after `compile(optimizer=None)`; TensorBoard reads it
         self.epoch, self._epochs = 0, epochs
@@ -154,7 +156,7 @@ class FullBatchRun(Run):
         epochs = _checks.count("max_iterations", max_iterations)
         objective, data = Objective(model, loss), Data(*arrays, batch_size)
         data.check_targets(model, loss)
-        refuse_stateful(model, "each pass over the data would start from other states")
+        refuse_stateful(model, "each pass over the data would start from different states")
         self.total = TotalLoss(objective, data)
         held_out = validation(objective, validation_data, data)
         super().__init__(objective, held_out, callbacks, epochs=epochs, steps=1, verbose=verbose)
@@ -211,7 +213,8 @@ def _checked(callbacks: Any) -> list[keras.callbacks.Callback]:
             raise ValueError(f"`callbacks` must list Keras callbacks. Received: {callback!r}")
         if isinstance(callback, _FOR_OPTIMIZERS):
             raise ValueError(
-                f"{type(callback).__name__} steers the model's optimizer, which a solver does not use."
+                f"{type(callback).__name__} adjusts the model's optimizer, which a solver does not use. "
+                "Remove it from `callbacks`."
             )
         if isinstance(callback, keras.callbacks.BackupAndRestore):
             raise ValueError("A solver cannot resume from BackupAndRestore. Use `ModelCheckpoint`.")

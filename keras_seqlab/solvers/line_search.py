@@ -28,28 +28,35 @@ def lbfgs(
 ) -> keras.callbacks.History:
     """Trains the model in place by limited-memory BFGS, on the loss over all the data.
 
-    Each iteration searches along `-B g`, where `B` estimates the inverse Hessian from the latest steps and
-    the changes that they made in the gradient `g`. The model runs as at inference, without dropout or noise.
-    Masks, sample weights, regularizers and frozen weights count as they do under `fit`.
+    Each iteration searches along the direction `-B g`, where `g` is the gradient. `B` estimates the inverse
+    Hessian from the latest steps and the changes that they made in the gradient.
 
-    A search that meets NaN tries a shorter step. If none helps, or the run is interrupted, the model is left
-    with the best weights so far.
+    The model runs in inference mode, without dropout, noise or batch statistics. Masks, sample weights,
+    regularizers and frozen weights work as they do in `fit`. Weight constraints and stateful layers raise an
+    error.
+
+    The line search is SciPy's and works in float64, but the model computes in its own dtype. In float32, a
+    run usually ends with `"no progress"`, once rounding hides any further decrease, even along the negative
+    gradient. A search that meets NaN tries shorter steps, and stops with a warning if none helps. NaN at the
+    starting weights raises an error.
 
     Args:
-        x, y, sample_weight: Arrays, nested as for `fit`. Or `x` is a `keras.utils.PyDataset`, which is
+        x, y, sample_weight: Arrays, nested as for `fit`. `x` may also be a `keras.utils.PyDataset`, which is
             read once and kept in memory.
-        loss: Whatever `compile` takes. By default, the compiled loss.
-        batch_size: The rows to compute at once, by default all. It changes the memory, not the result.
-        max_iterations: The most iterations. To callbacks, each is an epoch.
-        memory: The number of latest steps that make up `B`.
-        tolerance: Stop once no entry of the gradient is larger.
-        validation_data: `(x, y)`, `(x, y, sample_weight)` or a `PyDataset`. It adds `val_loss` to the logs,
-            and the compiled metrics.
+        loss: Any loss that `compile` accepts. The default is the compiled loss.
+        batch_size: The number of examples to compute at once. The default is all of them. It changes the
+            memory use, but not the result.
+        max_iterations: The maximum number of iterations. Callbacks see each one as an epoch.
+        memory: The number of recent steps that make up `B`. They take `2 * memory` copies of the weights.
+        tolerance: Training stops once no entry of the gradient is larger than this.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a `PyDataset`. It adds `val_loss` and the
+            compiled metrics to the logs.
         callbacks, verbose: As for `fit`.
 
     Returns:
-        A `History` of the loss after each iteration. Its `stop_reason` is `"limit"`, `"callback"`,
-        `"converged"`, `"no progress"` or `"not finite"`.
+        A `History` of the loss after each iteration, computed as if the data were one batch. If its
+            `stop_reason` is `"limit"` or `"callback"`, the model has the last weights. After `"converged"`,
+            `"no progress"`, `"not finite"` or an exception, it has those with the lowest training loss.
 
     Example:
         >>> model = keras.Sequential([keras.layers.Dense(1)])
@@ -89,11 +96,11 @@ def conjugate_gradient(
 ) -> keras.callbacks.History:
     """Trains the model in place by nonlinear conjugate gradients (Polak-Ribière+), on all the data.
 
-    With the gradient `g`, and primes for the iteration before, each iteration searches along
+    Let `g` be the gradient, and let a prime mark the previous iteration. Each iteration searches along
 
         d = -g + β*d'        β = max(0, g·(g - g') / g'·g')
 
-    The arguments and the result are those of `lbfgs`.
+    The arguments, the limits and the result are those of `lbfgs`.
 
     Example:
         >>> model = keras.Sequential([keras.layers.Dense(1)])
@@ -127,8 +134,8 @@ class _Search:
         for variable in run.objective.variables:
             if variable.constraint is not None:
                 raise ValueError(
-                    f"The weight '{variable.path}' has a constraint, which a line search cannot keep. Use a "
-                    "regularizer in its place, or `solvers.rprop`."
+                    f"The weight '{variable.path}' has a constraint, which a line search cannot enforce. "
+                    "Use a regularizer instead, or `solvers.rprop`."
                 )
 
     def minimize(self, method: str, **options: Any) -> keras.callbacks.History:

@@ -1,4 +1,4 @@
-"""Gradient descent whose rates are learned by gradient descent."""
+"""Gradient descent whose learning rates are learned by gradient descent."""
 
 import collections
 import math
@@ -37,25 +37,33 @@ def stochastic_meta_descent(
     callbacks: Any = None,
     verbose: int | str = "auto",
 ) -> keras.callbacks.History:
-    """Trains the model in place by stochastic meta-descent (Schraudolph, 1999), a batch at a time.
+    """Trains the model in place by stochastic meta-descent (Schraudolph 1999), one batch at a time.
 
-    Each weight has its own rate `η`, and a trace `v` of how that rate has moved the weight. With the batch's
-    gradient `g` and curvature `C`, `μ = meta_rate` and `λ = trace_decay`:
+    Each weight has its own learning rate `η`, and a trace `v` of how that learning rate has moved the weight.
+    With the batch's gradient `g` and curvature matrix `C`, `μ = meta_rate` and `λ = trace_decay`:
 
         η = η*max(1/2, 1 - μ*g*v)        w = w - η*g        v = λ*v - η*(g + λ*C v)
 
-    The product `C v` is exact, and `C` is never formed. The model runs as under `fit`, with dropout, moving
-    averages and constraints. On NaN or an interruption it is left with the best weights so far: those at
-    which the mean loss of the latest epoch's worth of batches was lowest.
+    The product `C v` is exact, and `C` is never formed. A step costs as much as several gradients. If
+    training diverges, lower `learning_rate`, `meta_rate` or `trace_decay`.
+
+    The model runs as it does in `fit`, with dropout, noise, batch statistics and constraints. Stateful layers
+    of `ksl.layers` carry their state from batch to batch, but cannot be combined with `validation_data`.
+    Keras's own stateful layers raise an error.
+
+    After NaN or an interruption, the model has the best weights so far. They are judged by the mean loss of
+    the most recent batches, as many as make up an epoch.
 
     Args:
-        x, y, sample_weight: Arrays, nested as for `fit`. Or `x` is a `keras.utils.PyDataset`.
-        batch_size: The rows in a batch of arrays, by default 32.
-        learning_rate: Every weight's first `η`.
-        meta_rate: How fast the rates change. The default suits a loss near 1; lower it for a larger one.
-            With 0 this is plain gradient descent.
-        trace_decay: From 0 to 1: how long the trace remembers.
-        curvature: `"gauss_newton"`, which is never negative for a convex loss, or `"hessian"`.
+        x, y, sample_weight: Arrays, nested as for `fit`. `x` may also be a `keras.utils.PyDataset`, which is
+            read again in each epoch.
+        batch_size: The number of examples in a batch of arrays. The default is 32.
+        learning_rate: The initial `η` of every weight.
+        meta_rate: How fast the learning rates change. The default suits a loss near 1, so lower it for a
+            larger loss. With 0, the method is plain gradient descent.
+        trace_decay: How much of the trace is kept at each step, from 0 to 1.
+        curvature: `"gauss_newton"` or `"hessian"`. The Gauss-Newton matrix has no negative curvature for a
+            convex loss. It is the matrix that Schraudolph uses if the model returns logits.
         loss, epochs, shuffle, validation_data, callbacks, verbose: As for `fit` and `lbfgs`.
 
     Returns:
@@ -114,7 +122,7 @@ def _train_one_epoch(run: Run, descent: "_Descent", data: Data, shuffle: bool) -
 
 
 class _Descent:
-    """The weights, rates and traces, which stay on the backend's device."""
+    """The weights, learning rates and traces, which stay on the backend's device."""
 
     def __init__(
         self, run: Run, product: Callable, rate: float, meta_rate: float, trace_decay: float, window: int

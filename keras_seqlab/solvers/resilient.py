@@ -33,9 +33,12 @@ def rprop(
 ) -> keras.callbacks.History:
     """Trains the model in place by any of the four Rprop variants, on the loss over all the data.
 
-    Where a gradient changes its sign, `"irprop+"` undoes that weight's last step if the loss rose, and
-    otherwise leaves the weight alone. `optimizers.Rprop` describes the other variants and the step options.
-    The remaining arguments and the result are those of `lbfgs`. Constraints are applied after each step.
+    When a weight's gradient changes sign, the default variant, `"irprop+"`, undoes that weight's last step if
+    the loss rose, and otherwise leaves the weight unchanged. `optimizers.Rprop` describes the other variants
+    and the step sizes.
+
+    The remaining arguments and the result are those of `lbfgs`. Unlike `lbfgs`, this solver supports weight
+    constraints, which it applies after each step.
 
     Example:
         >>> model = keras.Sequential([keras.layers.Dense(1)])

@@ -81,7 +81,7 @@ def test_bad_input_is_explained():
     for method in (bptt, deltas):
         with pytest.raises(ValueError, match="no loss"):
             method(model, X, X)
-        with pytest.raises(ValueError, match=r"one number of rows.*\(4, 5, 2\)"):
+        with pytest.raises(ValueError, match=r"same number of examples.*\(4, 5, 2\)"):
             method(model, X, X[:4], loss="mse")
-        with pytest.raises(ValueError, match="lone layer"):
+        with pytest.raises(ValueError, match="single layer"):
             method(ksl.layers.GRU(2), X, X, loss="mse")

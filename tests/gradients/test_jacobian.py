@@ -99,7 +99,7 @@ def test_one_table_for_two_equal_inputs():
     [
         (normal(2, 5, 3), {"step": 5}, "from -5 to 4. Received: step=5"),
         (normal(2, 5, 3), {"step": 1.5}, "step=1.5"),
-        (normal(2, 5, 3), {"step": [1, 2, 3]}, "each of 2 rows"),
+        (normal(2, 5, 3), {"step": [1, 2, 3]}, "each of 2 sequences"),
         (normal(2, 5, 3), {"outputs": [0, 3]}, r"outputs=\[0, 3\]"),
         (normal(2, 5, 3), {"outputs": []}, r"outputs=\[\]"),
         (normal(2, 5, 3), {"output_key": "tags"}, "output_key='tags'"),

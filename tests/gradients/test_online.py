@@ -30,7 +30,7 @@ def test_an_update_follows_the_gradient_through_all_earlier_steps():
         assert_close(trainer.step(X[:, t], Y[:, t], np.zeros(2)).outputs, predicted[:, t])
 
     # Neither a step of NaN nor a masked one leaves a trace.
-    with pytest.raises(FloatingPointError, match="left out"):
+    with pytest.raises(FloatingPointError, match="was skipped"):
         trainer.step(X[:, 3] * np.nan, Y[:, 3], np.ones(2))
     trainer.step(np.zeros((2, 2), "float32"), Y[:, 3], np.ones(2))
     assert_close(model.get_weights(), before, 0)
@@ -38,7 +38,7 @@ def test_an_update_follows_the_gradient_through_all_earlier_steps():
     loss = trainer.step(X[:, 3], Y[:, 3], np.ones(2)).loss
     assert_close(loss, np.square(predicted - Y)[:, 3].mean() + 0.01 * np.square(before[1]).sum())
     assert_close([old - new for old, new in zip(before, model.get_weights(), strict=True)], expected)
-    with pytest.raises(ValueError, match="must keep the rows"):
+    with pytest.raises(ValueError, match="must keep the batch size"):
         trainer.step(X[:1, 0], Y[:1, 0])
     with pytest.raises(ValueError, match="no time axis"):
         trainer.step(X, Y)

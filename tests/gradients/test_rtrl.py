@@ -238,7 +238,7 @@ def functional(function, activity_regularizer=None):
         (lambda: chain(sequence(), layers.TimeDistributed(Penalized())), "add_loss"),
         (lambda: chain(sequence(activity_regularizer="orthogonal_regularizer")), "activity"),
         (lambda: chain(sequence(LooksBack, kernel_initializer="zeros")), "`project`"),
-        (lambda: chain(sequence(ReadsOtherRows)), "other rows"),
+        (lambda: chain(sequence(ReadsOtherRows)), "other sequences"),
         (lambda: functional(lambda x: layers.Attention()([x, x])), "Attention .* not known"),
         (lambda: functional(lambda x: x[:, ::-1]), "time"),
         (lambda: functional(layers.PReLU()), "PReLU .* time"),
@@ -263,12 +263,15 @@ def test_a_model_that_it_cannot_follow_is_refused(make, reason):
     ("changes", "message"),
     [
         ({"loss": ksl.losses.CTC(), "y": IDS[:, :2]}, "whole sequences"),
-        ({"loss": keras.losses.CosineSimilarity(axis=1)}, "for each row and step"),
+        ({"loss": keras.losses.CosineSimilarity(axis=1)}, "for each sequence and time step"),
         (
             {"loss": lambda y, y_pred: ops.sum(ops.cumsum(y_pred, axis=1) * y, axis=-1)},
-            "for each row and step",
+            "for each sequence and time step",
         ),
-        ({"memory_limit": 399}, "400 bytes, for 5 rows x 2 states x 10 weights, and `memory_limit` is 399"),
+        (
+            {"memory_limit": 399},
+            "400 bytes, for 5 sequences x 2 states x 10 weights, and `memory_limit` is 399",
+        ),
         ({"memory_limit": "1GB"}, "memory_limit='1GB'"),
         ({"per_step": ["dense"]}, "list of layers"),
         ({"loss": None}, "no loss"),
@@ -277,7 +280,7 @@ def test_a_model_that_it_cannot_follow_is_refused(make, reason):
         ({"x": X[:, :0]}, "no empty axis"),
         ({"x": normal(5, 5, 3)}, r"\(5, 5, 3\)"),
         ({"sample_weight": np.ones(4)}, r"sample_weight.*\(4,\)"),
-        ({"sample_weight": np.ones(5)}, r"each row and step.*\(5,\)"),
+        ({"sample_weight": np.ones(5)}, r"each sequence and time step.*\(5,\)"),
     ],
 )
 def test_bad_input_is_explained(changes, message):

@@ -93,8 +93,11 @@ def test_given_positions_replace_the_count():
         (lambda block: block(X, MEMORY, cache=block.empty_cache(5, 5)), "cache_index"),
         (lambda block: block(X, MEMORY, cache_index=0), "cache_index"),
         (lambda block: block(X, MEMORY, cache=block.empty_cache(5, 6), cache_index=2), "5 steps.*=2.*of 6"),
-        (lambda block: block(X, MEMORY, cache=block.empty_cache(2, 6), cache_index=0), "2 rows. Received 5"),
-        (lambda block: block(X, memory_cache=block.cache_of(MEMORY[:2])), "2 rows.*Received 5"),
+        (
+            lambda block: block(X, MEMORY, cache=block.empty_cache(2, 6), cache_index=0),
+            "batch size of 2. Received 5",
+        ),
+        (lambda block: block(X, memory_cache=block.cache_of(MEMORY[:2])), "2 sequences.*Received 5"),
         (lambda block: layers.TransformerDecoder(6, 2).empty_cache(1, 1), "no weights yet"),
     ],
 )

@@ -134,7 +134,7 @@ def test_past_the_position_table_compiled_code_gives_nan():
         [keras.Input((None, 4)), keras.layers.Masking(), layers.LearnedPositionalEncoding(3)]
     )
     model.compile(jit_compile=True)
-    with pytest.warns(UserWarning, match="5 steps reach a table of 3"):
+    with pytest.warns(UserWarning, match="5 steps are longer than the table of 3"):
         output = model.predict_on_batch(with_filler(X, MASK, 0))
     assert_close(np.isnan(output).any(axis=-1), MASK & (MASK.cumsum(axis=1) > 3))
 

@@ -19,7 +19,7 @@ def short_documents(next_sentence):
     return ksl.data.PretrainingDataset(ksl.data.Corpus.from_texts(texts), tokenizer, packed=True, **options)
 
 
-@pytest.mark.filterwarnings("ignore:Rows of 20 steps")
+@pytest.mark.filterwarnings("ignore:Padded sequences of 20 steps")
 @pytest.mark.parametrize("next_sentence", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_losses_accuracies_and_gradients_equal_the_unpacked_ones(next_sentence):
     packed = short_documents(next_sentence)[0]

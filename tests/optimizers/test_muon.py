@@ -90,5 +90,5 @@ def test_without_a_matrix_it_says_so():
     model = pretrainer()
     model.encoder.enable_lora(2)
     variables = model.encoder.trainable_variables
-    with pytest.raises(ValueError, match=r"Muon applies to.*Use `BertAdam`"):
+    with pytest.raises(ValueError, match=r"Muon applies to.*use `BertAdam`"):
         BertMuon().apply([keras.ops.ones(variable.shape) for variable in variables], variables)

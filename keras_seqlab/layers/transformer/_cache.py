@@ -1,7 +1,7 @@
 """Attention's keys and values, kept between calls.
 
 A cache is a dictionary: `keys` and `values`, (batch, heads, slots, width), and `mask`, (batch, slots), true
-where a slot holds a real step. The heads come before the slots so that no step has to transpose it.
+where a slot holds a non-padding step. The heads come before the slots so that no step has to transpose it.
 """
 
 from typing import NamedTuple
@@ -33,7 +33,9 @@ def write(cache: Named, index: Tensor, new: Named) -> tuple[Named, Tensor | None
     """
     (rows, slots), (new_rows, steps) = cache["mask"].shape, new["mask"].shape
     if not _checks.shapes_agree((rows,), (new_rows,)):
-        raise ValueError(f"The cache was made for {rows} rows. Received {new_rows}.")
+        raise ValueError(
+            f"The cache was made for a batch size of {rows}. Received {new_rows}. Make a new one."
+        )
     seen = index if isinstance(index, int) else _backend.values(index)
     is_sized = isinstance(steps, int) and isinstance(slots, int)
     if seen is not None and (seen < 0 or (is_sized and seen + steps > slots)):

@@ -103,9 +103,9 @@ def _summed_axes(layer: keras.Layer) -> int:
 
 
 def at_once(function: Callable[[Tensor], Tensor], sequences: Tensor) -> Tensor:
-    """`function(sequences)`, for a function that maps each step alone, run on the rows joined into one.
+    """`function(sequences)`, for a function that maps each step alone, run on the sequences joined into one.
 
-    TensorFlow would otherwise do a matrix product for each row, and add up a kernel's gradient from as many.
+    TensorFlow would otherwise do a matrix product for each sequence, and add up as many kernel gradients.
     """
     if _backend.may_reach_tf2onnx():  # it merges adjacent reshapes wrongly, as with one attention head
         return function(sequences)

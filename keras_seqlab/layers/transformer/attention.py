@@ -21,47 +21,58 @@ from keras_seqlab.layers.transformer.position import one_for_each_step
 
 @register
 class MultiHeadAttention(keras.Layer):
-    """Attention in several heads: `softmax(Q Kᵀ / √key_dim) V` in each, joined by a linear map.
+    """Multi-head attention. Each head computes `softmax(Q Kᵀ / √key_dim) V`, and a projection joins them.
 
-    It takes the place of `keras.layers.MultiHeadAttention` on rank-3 inputs, with its arguments and weights.
-    All masks apply together. A query that may see no key has zero weights and a zero context, a padded
-    query outputs zeros, and what padding holds never reaches an output or a gradient.
+    It replaces `keras.layers.MultiHeadAttention` for inputs of rank 3, and has the same arguments and
+    weights. If several masks are given, all of them apply. A query that may attend to no key gets zero
+    attention weights, so its heads output zeros. A padded query outputs zeros, and the values at padded time
+    steps never affect an output or a gradient.
+
+    To decode step by step, call `layer(x, x, cache=cache, cache_index=t, use_causal_mask=True)`, which writes
+    `x` into the cache from index `t` on, and returns the output and the new cache. To attend to a fixed
+    sequence many times, compute `cache = layer.cache_of(memory)` once and call `layer(x, None, cache=cache)`.
 
     Args:
         num_heads: The number of heads.
-        key_dim, value_dim: The width of each head's queries and keys, and of its values (by default, the
-            same).
-        dropout: The share of attention weights to drop in training.
-        output_shape: The output's width, or its last axes. By default, the query's width.
-        attention_axes: None or 1, the time axis. No other is supported.
-        sliding_window: A query sees only the keys that are fewer than this many real steps away.
+        key_dim: The width of each head's queries and keys.
+        value_dim: The width of each head's values. The default is `key_dim`.
+        dropout: The fraction of attention weights to drop in training.
+        output_shape: The output's width, or its last axes. The default is the query's width.
+        attention_axes: None or 1, the time axis. No other axis is supported.
+        sliding_window: If set, a query attends only to keys that are fewer than this many positions away.
+            Padding does not count as a position.
         flash_attention: It has no effect. PyTorch's fused kernel is used wherever it gives the same result.
-        use_bias, kernel_*, bias_*: For the linear maps: query, key, value and output.
-        activity_regularizer: Applies to the output of each linear map, at real steps.
-        use_gate: Multiply each head's context by `σ(gate(query))`, where `gate` is a fifth linear map.
-        seed: Seeds the dropout.
-        rotary: Use the rotary positions of Su et al. (2021). At position `t`, channels `k` and
-            `k + key_dim / 2` of a query or key turn by the angle `t / rotary_base^(2k / key_dim)`.
+        use_bias, kernel_*, bias_*: Options of the query, key, value and output projections.
+        activity_regularizer: A regularizer for the output of each projection, at non-padding time steps.
+        use_gate: Whether to multiply each head's output by `σ(gate(query))`. `gate` is a fifth projection.
+        seed: The random seed of the dropout.
+        rotary, rotary_base: Whether to use the rotary positions of Su et al. (2021), and their base. At
+            position `t`, channels `k` and `k + key_dim / 2` of a query or key are rotated by the angle `t /
+            rotary_base^(2k / key_dim)`.
 
     Call arguments:
         query: (batch, queries, features).
         value, key: (batch, keys, features). Without `key`, `value` serves as both.
-        query_mask, value_mask, key_mask: (batch, time), true at real steps. By default, the masks that
-            come with the inputs.
-        attention_mask: True where a query may see a key: (queries, keys), (batch, queries, keys) or
-            (batch, heads, queries, keys). Any axis may have size 1.
-        use_causal_mask: Query `t` sees the keys up to index `t` only.
-        return_attention_scores: Also return the weights before dropout, (batch, heads, queries, keys).
-        cache: Keys and values from `empty_cache`, `cache_of` or an earlier call. Its slots are then the keys
-            of `attention_mask` and of the scores. With `value=None` it is only read.
-        cache_index: The slot where the first step of `value` is written, and the first query's index for
-            the causal mask. The new cache is returned last.
-        attention_bias: Added to the scores before the softmax, in any shape of `attention_mask`.
-        query_positions, key_positions: (batch or 1, time), for `rotary` and `sliding_window`. By default a
-            position is the count of real steps before it, those in a cache included.
+        query_mask, value_mask, key_mask: (batch, time), false at padding. The defaults are the Keras masks of
+            the inputs.
+        attention_mask: True where a query may attend to a key. Its shape is (queries, keys), (batch, queries,
+            keys) or (batch, heads, queries, keys), and any axis may have size 1.
+        use_causal_mask: Whether query `t` attends only to the keys up to index `t`.
+        return_attention_scores: Whether to also return the attention weights from before dropout, (batch,
+            heads, queries, keys).
+        cache: Keys and values from `empty_cache`, `cache_of` or an earlier call. It also records which time
+            steps were padding. The key axis of `attention_mask` and of the scores then has the cache's
+            length. With `value=None`, the cache is only read.
+        cache_index: The index in the cache at which the first time step of `value` is written. It is also the
+            first query's index for the causal mask.
+        attention_bias: A tensor to add to the scores before the softmax, shaped like an `attention_mask`.
+        query_positions, key_positions: (batch or 1, time), for `rotary` and `sliding_window`. By default, a
+            time step's position is the number of non-padding steps before it, including those in a cache.
+            Pass them to number the steps yourself, as for several sequences packed into one.
 
     Returns:
-        The output, (batch, queries, output width), then the scores and the new cache on request.
+        The output, (batch, queries, output width). It is followed by the scores if you asked for them, and
+            then by the new cache if you passed `cache_index`.
 
     Example:
         >>> x = np.ones((2, 5, 16))
@@ -102,7 +113,8 @@ class MultiHeadAttention(keras.Layer):
         if tree.flatten(attention_axes) not in ([None], [1], [-2]):
             raise ValueError(
                 "Only the time axis, 1, is supported in `attention_axes`. Reshape the inputs to (batch, "
-                f"time, features), or use the stock layer. Received: attention_axes={attention_axes!r}"
+                "time, features), or use `keras.layers.MultiHeadAttention`. Received: "
+                f"attention_axes={attention_axes!r}"
             )
         self.num_heads = _checks.count("num_heads", num_heads)
         self.key_dim = _checks.count("key_dim", key_dim)
@@ -120,7 +132,7 @@ class MultiHeadAttention(keras.Layer):
             raise ValueError("`rotary_base` applies to rotary positions. Pass `rotary=True` too.")
         if rotary and self.key_dim % 2:
             raise ValueError(
-                f"`rotary` turns pairs of channels, so `key_dim` must be even. Received: {key_dim}"
+                f"`rotary` rotates pairs of channels, so `key_dim` must be even. Received: {key_dim}"
             )
         self.kernel_initializer = initializers.get(kernel_initializer)
         self.bias_initializer = initializers.get(bias_initializer)
@@ -235,8 +247,8 @@ class MultiHeadAttention(keras.Layer):
         if bias is not None:
             if not keras.backend.is_float_dtype(bias.dtype):
                 raise ValueError(
-                    f"`attention_bias` is added to the scores, so it holds floats. Received {bias.dtype}. "
-                    "Pass a mask as `attention_mask`."
+                    "`attention_bias` is added to the scores, so it must hold floats. Received "
+                    f"{bias.dtype}. Pass a mask as `attention_mask`."
                 )
             bias = _sight.four_axes("attention_bias", bias, self.num_heads, query, offered.tensor)
         context, scores = self._attend(queries, memory, sight, bias, training, return_attention_scores)
@@ -281,7 +293,7 @@ class MultiHeadAttention(keras.Layer):
         return self._map(self.output_dense, context, real)
 
     def empty_cache(self, batch_size: int, length: int) -> Named:
-        """A cache with room for `length` steps a row."""
+        """Returns an empty cache with room for `length` time steps of each sequence."""
         self._require_built()
         shape = (batch_size, self.num_heads, length)
         return {
@@ -291,7 +303,10 @@ class MultiHeadAttention(keras.Layer):
         }
 
     def cache_of(self, value: Tensor, key: Tensor | None = None, *, mask: Tensor | None = None) -> Named:
-        """The full cache of a sequence that many calls will read. `mask` is by default that of `value`."""
+        """Returns a cache with the keys and values of a whole sequence, for many calls to read.
+
+        `mask` is (batch, time) and false at padding. The default is the Keras mask of `value`.
+        """
         self._require_built()
         value, key = ops.convert_to_tensor(value), None if key is None else ops.convert_to_tensor(key)
         _checks.sequence_shape(self, value.shape, self._widths["value"], name="`value`")

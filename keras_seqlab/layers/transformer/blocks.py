@@ -16,37 +16,41 @@ from keras_seqlab.layers.transformer.position import one_for_each_step
 
 @register
 class TransformerEncoder(Block):
-    """One encoder block: self-attention, then a feed-forward network, each wrapped as
+    """A Transformer encoder block, which applies self-attention and then a feed-forward network.
+
+    With `LN` for layer normalization, each of these two sublayers is applied as
 
         x = LN(x + dropout(sublayer(x)))        or, with `normalize_first`,
         x = x + dropout(sublayer(LN(x)))
 
-    Inputs and outputs are (batch, time, features), and padded steps output zeros.
+    Inputs and outputs are (batch, time, features), and padded time steps output zeros.
 
     Args:
         intermediate_dim: The inner width of the feed-forward network.
         num_heads: The number of attention heads. It must divide the inputs' width.
-        dropout: The share of each sublayer's output to drop in training.
-        attention_dropout: The share of attention weights to drop. By default, `dropout`.
+        dropout: The fraction of each sublayer's output to drop in training.
+        attention_dropout: The fraction of attention weights to drop. The default is `dropout`.
         activation: The feed-forward network's activation.
-        layer_norm_epsilon: Added to each variance.
-        normalize_first: Use the pre-norm form. A stack of such blocks needs a layer norm at its end.
-        kernel_initializer, bias_initializer: For every linear map.
-        gated: Use the feed-forward network of Shazeer (2020), `(activation(x W) * x V) U`. With two thirds
-            of the `intermediate_dim`, it has as many weights as the plain one.
-        rotary, rotary_base, sliding_window: For self-attention, as in `MultiHeadAttention`.
-        use_bias: Whether the linear maps and the norms add a bias.
-        use_attention_norm: Whether self-attention has its norm. A first pre-norm block can do without, if
-            its inputs are normalized already.
+        layer_norm_epsilon: The number added to the variance in layer normalization.
+        normalize_first: Whether to normalize before each sublayer. A stack of such blocks needs a layer
+            normalization at its end.
+        kernel_initializer, bias_initializer: The initializers of every dense layer and projection.
+        gated: Whether to use the gated feed-forward network of Shazeer (2020), `(activation(x W) * x V) U`.
+            With two thirds of the `intermediate_dim`, it has as many weights as the plain network.
+        rotary, rotary_base, sliding_window: Options of the self-attention, as in `MultiHeadAttention`.
+        use_bias: Whether the dense layers, projections and layer normalizations add a bias.
+        use_attention_norm: Whether self-attention has a layer normalization. With `normalize_first`, a
+            model's first block does not need one if its inputs are already normalized.
 
     Call arguments:
         inputs: (batch, time, features).
-        mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
+        mask: (batch, time), false at padding. The default is the Keras mask of `inputs`.
         attention_mask, attention_bias, use_causal_mask, return_attention_scores: As in `MultiHeadAttention`.
-        positions: (batch or 1, time), for `rotary` and `sliding_window`. By default they count real steps.
-        output_positions: (batch, positions), indices into the time axis. Only these steps are computed and
-            returned, and they are the queries of `attention_mask` and `attention_bias`. It saves time in a
-            model's last block.
+        positions: (batch or 1, time), for `rotary` and `sliding_window`. By default, positions count the
+            non-padding time steps. Pass them if several sequences are packed into one.
+        output_positions: (batch, positions), indices into the time axis. Only these time steps are computed
+            and returned, which saves time in a model's last block. They are then the queries of
+            `attention_mask` and `attention_bias`.
 
     Example:
         >>> tuple(ksl.layers.TransformerEncoder(64, 4)(np.ones((2, 5, 16))).shape)
@@ -136,26 +140,28 @@ class TransformerEncoder(Block):
 
 @register
 class TransformerDecoder(Block):
-    """One decoder block: causal self-attention, attention to a `memory`, then a feed-forward network.
+    """A Transformer decoder block: causal self-attention, attention to a `memory` and a feed-forward network.
 
         x = LN(x + self_attention(x))    x = LN(x + cross_attention(x, memory))    y = LN(x + feedforward(x))
 
-    It takes the arguments of `TransformerEncoder`, and has its dropout. A block that is built without a
-    memory has no cross-attention, as in a decoder-only model. Padded steps output zeros.
+    It takes the arguments of `TransformerEncoder`, and applies dropout in the same places. A block that is
+    built without a memory has no cross-attention, as in a decoder-only model. Padded time steps output zeros.
 
     Call arguments:
         inputs: (batch, time, features).
         memory: (batch, source time, any features), usually an encoder's output.
-        mask, memory_mask: (batch, time) and (batch, source time), true at real steps. By default, the masks
-            that come with the tensors.
+        mask, memory_mask: (batch, time) and (batch, source time), false at padding. The defaults are the
+            Keras masks of `inputs` and `memory`.
         attention_mask, memory_attention_mask: The `attention_mask` of self-attention and of cross-attention.
-        use_causal_mask: Step `t` sees the steps up to `t` only. Turn it off to decode all steps at once.
-        return_attention_scores: Also return a dictionary of the weights of `self_attention` and
+        use_causal_mask: Whether time step `t` attends only to the steps up to `t`. Turn it off for a decoder
+            that predicts all time steps at once.
+        return_attention_scores: Whether to also return a dictionary with the weights of `self_attention` and
             `cross_attention`, each (batch, heads, time, keys).
-        cache, cache_index: The earlier steps' keys and values, at first from `empty_cache`, and the index of
-            the first step of `inputs`. The new cache is returned last.
-        memory_cache: The result of `cache_of(memory)`, in place of `memory`. `inputs` may have `k` adjacent
-            rows for each of its rows, as beams do, and they then share it.
+        cache: The keys and values of earlier time steps, from `empty_cache` or the previous call. The new
+            cache is returned last.
+        cache_index: The index in the cache of the first time step of `inputs`.
+        memory_cache: The result of `cache_of(memory)`, passed instead of `memory`. The batch of `inputs` may
+            be `k` times as large, as in beam search. Each `k` adjacent sequences then share one memory.
 
     Example:
         >>> block, x, memory = ksl.layers.TransformerDecoder(64, 4), np.ones((2, 5, 16)), np.ones((2, 7, 16))
@@ -219,7 +225,7 @@ class TransformerDecoder(Block):
             y, query_mask = self._before(self.cross_attention_norm, x), mask
             shared = False
             if memory_cache is not None and (shared := _is_shared(memory_cache, x)):
-                rows = ops.shape(memory_cache["mask"])[0]  # rows that share a memory are more queries to it
+                rows = ops.shape(memory_cache["mask"])[0]  # beams of one memory become its queries
                 y = ops.reshape(y, (rows, -1, self._width))
                 query_mask = None if mask is None else ops.reshape(mask, (rows, -1))
             y = run(
@@ -244,12 +250,12 @@ class TransformerDecoder(Block):
         return (x, *extras) if extras else x
 
     def empty_cache(self, batch_size: int, length: int) -> Named:
-        """A `cache` with room for `length` steps a row."""
+        """Returns an empty `cache` with room for `length` time steps of each sequence."""
         self._require_built()
         return self.self_attention.empty_cache(batch_size, length)
 
     def cache_of(self, memory: Tensor, *, mask: Tensor | None = None) -> Named:
-        """The `memory_cache`: the memory's keys and values, computed once for all steps."""
+        """Returns the `memory_cache`, which holds the memory's keys and values for all decoding steps."""
         self._require_built()
         self._check_memory(["memory"])
         return self.cross_attention.cache_of(memory, mask=mask)
@@ -305,7 +311,10 @@ def _is_shared(memory_cache: Named, x: Tensor) -> bool:
     if not (isinstance(rows, int) and isinstance(memories, int)):
         return True  # it may be, and the reshapes do no harm if it is not
     if rows % memories:
-        raise ValueError(f"A `memory_cache` of {memories} rows needs a multiple of that. Received {rows}.")
+        raise ValueError(
+            f"A `memory_cache` of {memories} sequences needs a batch size that is a multiple of that. "
+            f"Received {rows}."
+        )
     return rows != memories
 
 

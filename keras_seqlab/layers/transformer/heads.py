@@ -15,20 +15,23 @@ from keras_seqlab.layers.transformer._parts import as_matrix, at_once, dense, no
 
 @register
 class MaskedLMHead(keras.Layer):
-    """Scores every token of the vocabulary at chosen positions: `LN(gelu(dense(h))) Eᵀ + bias`.
+    """BERT's masked language model head, which scores every token of the vocabulary at chosen positions.
 
-    `E` is the table of the model's own token embedding, so the head adds only `bias` to it.
+        logits = LN(gelu(dense(h))) Eᵀ + bias
+
+    `LN` is layer normalization. `E` is the table of the model's token embedding, which the head shares and
+    does not copy.
 
     Args:
         token_embedding: The `keras.layers.ReversibleEmbedding` that embeds the model's input.
-        activation, layer_norm_epsilon, kernel_initializer: For the transform before the table.
-        use_bias: Whether that transform's linear map and norm have biases of their own.
+        activation, layer_norm_epsilon, kernel_initializer: Options of the dense layer and the normalization.
+        use_bias: Whether the dense layer and the normalization have biases. The final `bias` is always added.
 
     Call arguments:
         inputs: (batch, time, features).
-        mask_positions: (batch, positions), indices into the time axis. Only these steps are computed.
-            Without it every step is, and padded steps output zeros.
-        mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
+        mask_positions: (batch, positions), indices into the time axis. Only these time steps are computed. By
+            default all are computed, and padded time steps output zeros.
+        mask: (batch, time), false at padding. The default is the Keras mask of `inputs`.
 
     Returns:
         Logits, (batch, positions, vocabulary).
@@ -123,9 +126,11 @@ class MaskedLMHead(keras.Layer):
 
 @register
 class NextSentenceHead(keras.Layer):
-    """Two logits from BERT's pooled output, `pooled W + b`: class 0 is "is next", class 1 "random".
+    """BERT's next sentence prediction head, which computes two logits as `pooled W + b`.
 
-    Inputs are (batch, features) and outputs (batch, 2). Packed rows have an axis of examples in between.
+    Class 0 means that the second text follows the first, and class 1 means that it is random. Inputs are
+    (batch, features) and outputs are (batch, 2). For packed sequences, they are (batch, examples, features)
+    and (batch, examples, 2).
 
     Example:
         >>> tuple(ksl.layers.NextSentenceHead()(np.ones((3, 16))).shape)

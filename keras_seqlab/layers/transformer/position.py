@@ -1,4 +1,4 @@
-"""Layers that add each real step's position to it."""
+"""Layers that add an encoding of each time step's position."""
 
 import warnings
 from typing import Any
@@ -18,18 +18,18 @@ _TOO_LONG = "Shorten or split the sequence, or raise `max_sequence_length`."
 
 @register
 class PositionalEncoding(keras.Layer):
-    """Adds the sinusoids of Vaswani et al. (2017). At position `t`, in a width of `d`:
+    """Adds the sinusoids of Vaswani et al. (2017). At position `t`, for `d` features:
 
         y[2k] = x[2k] + sin(t / 10000^(2k/d))        y[2k+1] = x[2k+1] + cos(t / 10000^(2k/d))
 
-    Inputs and outputs are (batch, time, features). Positions count real steps only, and padded steps
-    output zeros.
+    Inputs and outputs are (batch, time, features). Padding does not count as a position, and padded time
+    steps output zeros.
 
     Call arguments:
         inputs: (batch, time, features).
-        mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
-        positions: (batch or 1, time), each step's position, where it is not the count of real steps before
-            it, as in decoding step by step.
+        mask: (batch, time), false at padding. The default is the Keras mask of `inputs`.
+        positions: (batch or 1, time), the position of each time step. The default is the number of
+            non-padding steps before it. Pass it when you decode step by step.
 
     Example:
         >>> y = ksl.layers.PositionalEncoding()(np.zeros((1, 2, 2)))
@@ -72,19 +72,19 @@ class PositionalEncoding(keras.Layer):
 class LearnedPositionalEncoding(keras.Layer):
     """Adds a trained vector for each position: `y[t] = x[t] + embeddings[t]`.
 
-    Inputs and outputs are (batch, time, features). Positions count real steps only, and padded steps
-    output zeros. A row with more real steps than the table holds is an error. Compiled code cannot
-    count them, so there the steps past the table are NaN.
+    Inputs and outputs are (batch, time, features). Padding does not count as a position, and padded time
+    steps output zeros. A sequence with more than `max_sequence_length` non-padding steps raises an error.
+    Compiled code cannot raise one, so it outputs NaN for the steps beyond the table.
 
     Args:
-        max_sequence_length: The rows of the table `embeddings`, (max_sequence_length, features).
-        initializer: The table's starting values.
+        max_sequence_length: The number of positions. `embeddings` is (max_sequence_length, features).
+        initializer: The initializer of `embeddings`.
 
     Call arguments:
         inputs: (batch, time, features).
-        mask: (batch, time), true at real steps. By default, the mask that comes with `inputs`.
-        positions: (batch or 1, time), each step's position, where it is not the count of real steps before
-            it.
+        mask: (batch, time), false at padding. The default is the Keras mask of `inputs`.
+        positions: (batch or 1, time), the position of each time step. The default is the number of
+            non-padding steps before it. Pass it when you decode step by step.
 
     Example:
         >>> tuple(ksl.layers.LearnedPositionalEncoding(128)(np.zeros((2, 5, 16))).shape)
@@ -134,8 +134,8 @@ class LearnedPositionalEncoding(keras.Layer):
             real = _backend.values(mask)
             if real is None:
                 warnings.warn(
-                    f"Rows of {length} steps reach a table of {limit} positions. Those with more than "
-                    f"{limit} real steps will give NaN. {_TOO_LONG}",
+                    f"Padded sequences of {length} steps are longer than the table of {limit} positions. "
+                    f"Those with more than {limit} non-padding steps will give NaN. {_TOO_LONG}",
                     stacklevel=2,
                 )
                 return
