@@ -1,9 +1,17 @@
-"""Gives each training method the same CPU time on one task, and draws the loss against that time.
+"""Gives each training method the same CPU time on one task, and plots the loss against that time.
 
 python examples/compare_optimizers.py
 
-The task is the adding problem: a PeepholeLSTM reads random numbers, and must output the sum of the two that
-are marked. Each method tries three settings from one seed, and then runs its best from other seeds.
+The task is the adding problem. A PeepholeLSTM reads random numbers, and must output the sum of the two that
+are marked. The script needs the `plots` extra.
+
+Each method tries three values of one option with one seed, and then runs the best value with other seeds.
+Conjugate gradients have nothing to tune. SGD, Adam and meta-descent use batches of 32. SGD has a momentum of
+0.9 and clips the gradient's norm to 1. All other options have their defaults.
+
+The table shows the lowest training loss of the median run, and the loss of those weights on 512 held-out
+sequences. The clock starts after the first update, so that compilation is left out, and it pauses while the
+loss is measured.
 """
 
 import argparse
@@ -15,6 +23,7 @@ import numpy as np
 
 import keras_seqlab as ksl
 
+# Settings
 SETTINGS = {  # the one option that is searched, and its values
     "SGD with momentum": ("learning_rate", [0.03, 0.1, 0.3]),
     "Adam": ("learning_rate", [0.003, 0.01, 0.03]),
@@ -27,33 +36,48 @@ SETTINGS = {  # the one option that is searched, and its values
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--methods", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+parser.add_argument(
+    "--methods", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="the methods to run"
+)
 parser.add_argument("--seconds", type=float, default=3.0, help="the CPU time of each run")
-parser.add_argument("--seeds", type=int, default=3, help="the runs with the best setting")
-parser.add_argument("--sequences", type=int, default=256)
-parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--units", type=int, default=8)
-parser.add_argument("--plot", type=Path, default=Path("output/compare_optimizers.png"))
+parser.add_argument("--seeds", type=int, default=3, help="number of runs with the best setting")
+parser.add_argument("--sequences", type=int, default=256, help="number of training sequences")
+parser.add_argument("--steps", type=int, default=20, help="time steps in a sequence")
+parser.add_argument("--units", type=int, default=8, help="units of the LSTM")
+parser.add_argument(
+    "--plot", type=Path, default=Path("output/compare_optimizers.png"), help="the plot's file"
+)
 args = parser.parse_args()
 if min(args.seeds, args.sequences, args.units, args.steps - 1) < 1 or not 0 < args.seconds < np.inf:
     parser.error("--steps must be at least 2, and the other numbers above 0.")
 
 
-def adding_problem(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+# Data
+def adding_problem(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(seed)
-    numbers = rng.uniform(-1, 1, (rows, args.steps))
-    marks = rng.permuted(np.tile(np.arange(args.steps) < 2, (rows, 1)), axis=1)
+    numbers = rng.uniform(-1, 1, (count, args.steps))
+    marks = rng.permuted(np.tile(np.arange(args.steps) < 2, (count, 1)), axis=1)
     sums = (numbers * marks).sum(axis=1, keepdims=True)
     return np.stack([numbers, marks], axis=-1).astype("float32"), sums.astype("float32")
 
 
+x, y = adding_problem(args.sequences, seed=0)
+held_out_x, held_out_y = adding_problem(512, seed=1)
+all_x, all_y = np.concatenate([x, held_out_x]), np.concatenate([y, held_out_y])
+
+
+# Model
 def build() -> keras.Model:
     layers = [ksl.layers.PeepholeLSTM(args.units), keras.layers.Dense(1)]
     return keras.Sequential([keras.Input((args.steps, 2)), *layers])
 
 
+judge = build()  # scores every method's weights in the same way, on the training and held-out sequences
+
+
+# Training
 class Clock(keras.callbacks.Callback):
-    """Counts CPU time from the end of the first update, which compiles, and stands still while it scores."""
+    """Records the loss against CPU time, without the time of the first update and of the measurements."""
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         self.curve, self.origin = {"CPU seconds": [], "loss": [], "held out": []}, None
@@ -106,19 +130,14 @@ def lowest(curve: dict[str, list[float]]) -> float:
     return min(curve["loss"])
 
 
-x, y = adding_problem(args.sequences, seed=0)
-all_x, all_y = map(np.concatenate, zip((x, y), adding_problem(512, seed=1), strict=True))
-judge = build()  # scores every method alike, on all the training sequences and on held-out ones
-
+# Results
 print("| Method | Setting | Training loss | Range over seeds | Held-out loss |\n|---|---|---:|---:|---:|")
 medians = {}
 for method in args.methods:
     option, values = SETTINGS[method]
-    best = (
-        min(values, key=lambda value: lowest(train(method, {option: value}, seed=0)))
-        if values[1:]
-        else values[0]
-    )
+    best = values[0]
+    if len(values) > 1:
+        best = min(values, key=lambda value: lowest(train(method, {option: value}, seed=0)))
     runs = sorted((train(method, {option: best}, seed) for seed in range(1, args.seeds + 1)), key=lowest)
     median = medians[method] = runs[len(runs) // 2]
     print(
