@@ -8,7 +8,7 @@ import pytest
 
 from tests.docs import code_blocks, run_blocks
 from tests.examples import files
-from tests.helpers import ROOT, SLOW_WHERE_COMPILED
+from tests.helpers import EXAMPLES, ROOT, SLOW_WHERE_COMPILED
 
 
 def trained(model):
@@ -45,6 +45,7 @@ OUTCOMES = {
     "quickstart.zh.md": learned_the_quick_start,
     "reading-images.md": lambda names: trained(names["model"]) and isinstance(names["line"], str),
     "recurrent.md": lambda names: names["trace"]["forward"]["cell"].shape == (1, 5, 64),
+    "saving.md": lambda names: names["classifier"].classify("Rain.", names["tokenizer"]).name,
     "scaling.md": lambda names: trained(names["model"]),
     "seq2seq.md": lambda names: names["ids"].shape == (2, 5),
     "text.md": lambda names: (
@@ -56,6 +57,7 @@ OUTCOMES = {
     "translating.md": lambda names: (
         names["translations"] == names["german"][::-2] and names["steered"].startswith("Eine Katze")
     ),
+    "troubleshooting.md": lambda names: "`y_true` holds 3, outside the range 0 to 2" in names["explanation"],
 }
 
 
@@ -64,14 +66,17 @@ def test_no_page_with_code_is_left_out():
     assert with_code - set(OUTCOMES) == {"export.md", "streaming.md"}  # their blocks need certain backends
 
 
+def test_the_index_lists_every_example():
+    index = (ROOT / "docs" / "examples.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^\| `(\w+)\.py` \|", index, re.MULTILINE)) == EXAMPLES
+
+
 @pytest.mark.filterwarnings("ignore:.*(randomly initialized|go unused)")
 @pytest.mark.parametrize("page", [pytest.param(page, marks=SLOW_WHERE_COMPILED) for page in OUTCOMES])
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     corpus = "小猫坐下了。然后它睡着了。\n\n下雨了。天很冷。\n\n" if ".zh." in page else files.CORPUS
     (tmp_path / "corpus.txt").write_text(corpus * 4, encoding="utf-8")
-    for name in ("train.conll", "dev.conll"):
-        (tmp_path / name).write_text("New B-x\nYork I-x\nsat O\n\ncats O\n")
     files.write_checkpoint("tiny", labels=["O", "B-x", "I-x"], positions=128)
 
     blocks = [re.sub(r'name = "\S+/\S+"', 'name = "tiny"', block) for block in code_blocks(page)]
