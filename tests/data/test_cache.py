@@ -379,7 +379,7 @@ def test_bad_arguments_are_named(load, path, cache, tmp_path):
         load(tmp_path, cache)
     with pytest.raises(ValueError, match="cannot tell when a `whole_words` function"):
         load(path, cache, whole_words=str.split)
-    with pytest.raises(TypeError, match=r"`fingerprint` must be a string.*Received: True"):
+    with pytest.raises(TypeError, match=r"`fingerprint` must be a non-empty string.*Received: True"):
         Corpus.from_texts(DOCUMENTS, fingerprint=True)
     same(load(tmp_path, tmp_path / ".cache"), load(tmp_path, tmp_path / ".cache"))
 
