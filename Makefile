@@ -63,9 +63,11 @@ lint: $(DEV)/installed
 docs: $(DEV)/installed
 	$(DEV)/bin/mkdocs build
 
+# A full run, which needs SEQLAB_DATA, writes docs/benchmark-results.md and docs/images/speed.png.
 bench: $(HUB)/installed
 	$(HUB)/bin/python -m benchmarks.run $(ARGS)
 
+# Only the comparisons with `transformers` and `sentence-transformers` on a published model.
 bench-jobs: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.jobs $(ARGS)
 

@@ -1,4 +1,4 @@
-"""A training step of one self-attention layer over long sequences, against the stock layer.
+"""A training step of one self-attention layer over long sequences, against the built-in Keras layer.
 
 A shape is (batch, tokens, heads, width).
 """
@@ -24,7 +24,6 @@ def whole(
     x, y = np.random.default_rng(0).normal(size=(2, batch, tokens, width)).astype("float32")
     if padded:
         x[-1, tokens * 3 // 4 :] = 0
-    name = "attention" + ", padded" * padded + ", causal" * causal
     ours, stock = (
         keras_contender(
             functools.partial(model, kind, heads, width, padded, causal),
@@ -36,7 +35,7 @@ def whole(
         for kind in (ksl.layers.MultiHeadAttention, keras.layers.MultiHeadAttention)
     )
     flops = 6 * batch * tokens * width * (4 * width + tokens * (1 if causal else 2))
-    return Race({name: ours}, {"stock": stock}, flops)
+    return Race({"`MultiHeadAttention`": ours}, {"Keras's own": stock}, flops)
 
 
 padded = functools.partial(whole, padded=True)

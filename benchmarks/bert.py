@@ -1,11 +1,10 @@
 """BERT's pretraining step beside KerasHub's and that of `transformers`.
 
-A shape is (batch, tokens, layers, width). Every side scores the same chosen positions, and no others.
+A shape is (batch, tokens, layers, width). Every model scores the same masked positions, and no others.
 """
 
 import csv
-import os
-from pathlib import Path
+import functools
 
 import keras
 import keras_hub
@@ -14,7 +13,16 @@ import torch
 import transformers
 
 import keras_seqlab as ksl
-from benchmarks.race import DEVICE, Contender, Race, keras_contender, torch_contender
+from benchmarks.jobs import banking77
+from benchmarks.race import (
+    DEVICE,
+    JIT_SETTINGS,
+    OWN_JIT_SETTINGS,
+    Contender,
+    Race,
+    keras_contender,
+    torch_contender,
+)
 from keras_seqlab._types import Nested
 
 VOCABULARY, CHOSEN, DROPOUT, RATE = 30522, 20, 0.1, 1e-4
@@ -30,12 +38,15 @@ def flops(batch: int, tokens: int, layers: int, width: int) -> float:
     return 6 * batch * (blocks + CHOSEN * width * (width + VOCABULARY))
 
 
-def ours(layers: int, width: int, x: Nested, *targets: Nested, next_sentence: bool = True) -> Contender:
+def ours(layers: int, width: int, x: Nested, *targets: Nested, alone: bool = False) -> Contender:
+    """With `alone`, the model is compared with itself on short texts, and has no next-sentence head."""
+
     def make() -> keras.Model:
         encoder = ksl.models.BertEncoder(*sizes(layers, width), dropout=DROPOUT)
-        return ksl.models.BertPretrainer(encoder, next_sentence=next_sentence)
+        return ksl.models.BertPretrainer(encoder, next_sentence=not alone)
 
-    return keras_contender(make, x, *targets, optimizer=keras.optimizers.AdamW(RATE))
+    settings = OWN_JIT_SETTINGS if alone else JIT_SETTINGS
+    return keras_contender(make, x, *targets, jit_settings=settings, optimizer=keras.optimizers.AdamW(RATE))
 
 
 def keras_hub_peer(layers: int, width: int, x: Nested, *targets: Nested) -> Contender:
@@ -97,8 +108,8 @@ def pretraining(batch: int, tokens: int, *size: int) -> Race:
     return Race(
         {"`BertPretrainer`": ours(*size, x, y, weights)},
         {
-            "KerasHub `BertMaskedLM`": keras_hub_peer(*size, x, y, weights),
-            "`BertForPreTraining`": transformers_peer(*size, x, y),
+            "KerasHub": keras_hub_peer(*size, x, y, weights),
+            "`transformers`": transformers_peer(*size, x, y),
         },
         flops(batch, tokens, *size),
     )
@@ -107,14 +118,15 @@ def pretraining(batch: int, tokens: int, *size: int) -> Race:
 def inference(batch: int, tokens: int, *size: int) -> Race:
     x, _, _ = random_batch(batch, tokens)
     return Race(
-        {"`BertPretrainer`, inference": ours(*size, x)},
-        {"KerasHub `BertMaskedLM`": keras_hub_peer(*size, x)},
+        {"`BertPretrainer`": ours(*size, x)},
+        {"KerasHub": keras_hub_peer(*size, x)},
         flops(batch, tokens, *size) / 3,
     )
 
 
+@functools.cache
 def short_texts(batch: int, tokens: int, packed: bool) -> ksl.data.PretrainingDataset:
-    with Path(os.environ["SEQLAB_DATA"], "banking77", "train.csv").open(encoding="utf-8", newline="") as file:
+    with banking77("train.csv").open(encoding="utf-8", newline="") as file:
         corpus = ksl.data.Corpus.from_texts([" ".join(row["text"].split()) for row in csv.DictReader(file)])
     tokenizer = ksl.data.WordPieceTokenizer.train(corpus, vocabulary_size=VOCABULARY, verbose=False)
     options = {"sequence_length": tokens, "batch_size": batch, "next_sentence": False, "verbose": False}
@@ -124,12 +136,12 @@ def short_texts(batch: int, tokens: int, packed: bool) -> ksl.data.PretrainingDa
 def packing(batch: int, tokens: int, *size: int) -> Race:
     """What packing gains in our own model. Every batch has one shape, so the first stands for all."""
     packed, padded = short_texts(batch, tokens, packed=True), short_texts(batch, tokens, packed=False)
-    contenders = [ours(*size, *data[0], next_sentence=False) for data in (packed, padded)]
+    contenders = [ours(*size, *data[0], alone=True) for data in (packed, padded)]
     for contender, data in zip(contenders, (packed, padded), strict=True):
         contender.work = np.mean([data[index][0]["padding_mask"].sum() for index in range(len(data))])
     return Race(
-        {"packed BANKING77, real tokens a second": contenders[0]},
-        {"the same, padded": contenders[1]},
+        {"packed": contenders[0]},
+        {"padded": contenders[1]},
         flops(batch, tokens, *size),
     )
 
@@ -139,6 +151,4 @@ def pipeline(batch: int, tokens: int, *size: int) -> Race:
     data = short_texts(batch, tokens, packed=True)
     indices = iter(range(10**9))
     making = Contender({False: lambda: data.batch(*divmod(next(indices), len(data)))})
-    return Race(
-        {"making a packed batch": making}, {"training on it": ours(*size, *data[0], next_sentence=False)}, 0
-    )
+    return Race({"making a batch": making}, {"training on it": ours(*size, *data[0], alone=True)}, 0)

@@ -1,4 +1,4 @@
-"""How the corpus cache scales, and its speed beside bare `tokenizers`. Linux only.
+"""How the corpus cache scales, and its speed beside `tokenizers` alone. Linux only.
 
 python -m benchmarks.corpus growth wiki.valid.raw wiki.test.raw --megabytes 100 1000
 python -m benchmarks.corpus rate wiki.valid.raw wiki.test.raw --megabytes 20
@@ -79,7 +79,7 @@ def growth(text: Path) -> Start:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             starts.append(run := fresh.submit(start, text).result())
         print(
-            f"  {name}: {run.tokens:,} tokens, {run.cpu:.2f} CPU seconds, {run.wall:.2f} by the clock "
+            f"  {name}: {run.tokens:,} tokens, {run.cpu:.2f} CPU seconds, {run.wall:.2f} of wall time "
             f"({time.perf_counter() - began:.1f} with the imports), peak heap {run.peak_heap:.0f} MB "
             f"({run.peak_heap - run.heap_of_imports:.1f} after the imports)",
             flush=True,
@@ -111,12 +111,12 @@ def rate(text: Path) -> None:
         speed = text.stat().st_size / 1e6 / wall
         print(f"  {contender.__name__}: {speed:.2f} MB/s, {cpu / wall:.2f} cores busy", flush=True)
         seconds[contender] += wall
-    print(f"  ours runs at {seconds[bare] / seconds[ours]:.2f} of the bare rate")
+    print(f"  ours has {seconds[bare] / seconds[ours]:.2f} times the throughput of `tokenizers` alone")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("measure", choices=["growth", "rate"])
+    parser.add_argument("measure", choices=["growth", "rate"], help="time and memory, or throughput")
     parser.add_argument("samples", nargs="+", type=Path, help="UTF-8 text files")
     parser.add_argument("--megabytes", nargs="+", type=float, default=[10])
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased", help="a Hub name or a folder")

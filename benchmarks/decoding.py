@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 import keras_seqlab as ksl
-from benchmarks.race import JIT_SETTINGS, Contender, Race
+from benchmarks.race import OWN_JIT_SETTINGS, Contender, Race
 from benchmarks.timing import Apart, Step
 
 VOCABULARY = 1000
@@ -49,7 +49,7 @@ def generating(
     make: Callable[..., keras.Model], batch: int, tokens: int, *size: int, **options: object
 ) -> Contender:
     source, steps = np.random.default_rng(0).integers(3, VOCABULARY, (batch, tokens), "int32"), {}
-    for jit in JIT_SETTINGS:
+    for jit in OWN_JIT_SETTINGS:
         model = make(tokens, *size)
         model.compile(jit_compile=jit)
         steps[jit] = functools.partial(model.generate, source, max_length=tokens, **options)
@@ -58,7 +58,7 @@ def generating(
 
 def cache(*shape: int) -> Race:
     return Race(
-        {"`generate`, cached": generating(autoregressive, *shape)},
+        {"cached": generating(autoregressive, *shape)},
         {"uncached": generating(autoregressive, *shape, use_cache=False)},
         flops(*shape),
     )
@@ -88,7 +88,7 @@ def against_jax(*shape: int) -> Race:
 
 def one_pass(*shape: int) -> Race:
     return Race(
-        {"one non-autoregressive pass": generating(non_autoregressive, *shape, num_passes=1)},
-        {"cached greedy": generating(autoregressive, *shape)},
+        {"one pass": generating(non_autoregressive, *shape, num_passes=1)},
+        {"greedy": generating(autoregressive, *shape)},
         flops(*shape),
     )

@@ -2,9 +2,9 @@
 
 python -m benchmarks.embedding --backend torch --pairs 3840
 
-Both sides get the same batches, loss, schedule, decay, clipping and dropout, each in a process of its own.
-The time runs from the texts to the last step, with tokenizing and compiling. A text counts as right if the
-nearest training text has its intent. The data is read from the folder $SEQLAB_DATA.
+Both libraries get the same batches, loss, schedule, weight decay, clipping and dropout, each in a process of
+its own. The time runs from the texts to the last step, so it includes tokenizing and compiling. A text counts
+as correct if the nearest training text has its intent. The data is read from the folder $SEQLAB_DATA.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def ours(pairs: list[tuple[str, str]], args: argparse.Namespace, folder: Path) -
     model.compile(
         ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=len(data), bias_correction=True)
     )
-    history = model.fit(data, shuffle=False, verbose=0)  # the dataset has shuffled, and the peer follows it
+    history = model.fit(data, shuffle=False, verbose=0)  # the dataset has shuffled, and the baseline follows
     seconds = time.perf_counter() - start
 
     model.save_pretrained(folder, tokenizer=tokenizer)
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--backend", choices=("jax", "tensorflow", "torch"), default="torch")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
-    parser.add_argument("--pairs", type=int, help="train on so many only")
+    parser.add_argument("--pairs", type=int, help="train on only this many pairs")
     parser.add_argument("--dev", action="store_true", help="score a fifth of the training texts, held out")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

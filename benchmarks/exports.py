@@ -15,10 +15,15 @@ import onnxruntime
 import torch
 
 import keras_seqlab as ksl
-from benchmarks.run import RECURRENT, print_row
+from benchmarks.catalog import RECURRENT
+from benchmarks.tables import row
 from benchmarks.timing import Step, interleave
 
 FEATURES, UNITS, LABELS = 40, 256, 32
+
+
+def print_row(*cells: str) -> None:
+    print(row(cells), flush=True)
 
 
 def session_of(path: Path) -> onnxruntime.InferenceSession:
@@ -28,7 +33,7 @@ def session_of(path: Path) -> onnxruntime.InferenceSession:
 
 
 def exported_step(path: Path, frame: np.ndarray) -> Step:
-    """One step from Python, with the handing on of its state."""
+    """One step from Python, which includes passing the state on."""
     if path.suffix == ".onnx":
         session = session_of(path)
         names = [value.name for value in session.get_outputs()]
@@ -68,7 +73,9 @@ def time_a_step(folder: Path, rounds: int) -> None:
             stream.export(files[name], quantize=quantize)
             steps[name] = exported_step(files[name], frame)
     outputs = {name: np.array([step() for _ in range(200)]) for name, step in steps.items()}
-    print_row("Runtime", "Step, µs", "File, kB", f"Largest error (outputs to {abs(outputs[own]).max():.2f})")
+    print_row(
+        "Runtime", "Step, µs", "File, kB", f"Largest error (outputs up to {abs(outputs[own]).max():.2f})"
+    )
     print_row(*["---"] * 4)
     for name, timing in interleave(steps, rounds).items():
         size, error = files[name].stat().st_size / 1000, abs(outputs[name] - outputs[own]).max()
@@ -79,7 +86,10 @@ def race_pytorch(folder: Path, rounds: int) -> None:
     """No step is padding, so all do the same work. A ratio above 1 means that ours is faster."""
     print()
     print_row(
-        "Batch x time x features x units", "PyTorch's, ms", "Ratio without a mask", "Ratio with `Masking`"
+        "Batch x time steps x features x units",
+        "PyTorch's, ms",
+        "Speed-up without a mask",
+        "Speed-up with `Masking`",
     )
     print_row(*["---"] * 4)
     for batch, time, features, units in RECURRENT:
@@ -109,7 +119,7 @@ def race_pytorch(folder: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=7, help="timings, whose median counts")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         time_a_step(Path(folder), args.rounds)

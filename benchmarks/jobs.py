@@ -1,7 +1,7 @@
-"""The jobs that people wait for, beside `transformers` and `sentence-transformers`, on a published model.
+"""Times embedding and fine-tuning on a published model, beside `sentence-transformers` and `transformers`.
 
-Each backend and the peer has a process of its own, and they take turns. A ratio above 1 means that ours is
-faster. The texts are BANKING77's, from the folder $SEQLAB_DATA.
+Each backend has a process of its own, as does the baseline, and they take turns. The texts are BANKING77's,
+from the folder $SEQLAB_DATA. `make bench` runs these benchmarks too.
 """
 
 import argparse
@@ -13,38 +13,41 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import Step, Timing, seconds
+from benchmarks import report, results
+from benchmarks.catalog import BACKENDS, BENCHMARKS, JOBS
+from benchmarks.timing import SHARED_GPU, Step, Timing, seconds
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BACKENDS = ("jax", "tensorflow", "torch")
 CLASSES, RATE = 77, 3e-5
 PAUSE = 0.2  # seconds, for the last process's threads to stop spinning
-
-# Each job's title, function, arguments and calls in a turn. Only the first job meets a new process.
-JOBS = {
-    "texts": ("`embed`, 500 short texts", "embedding", (500,), 1),
-    "one-text": ("`embed`, one text", "embedding", (1,), 20),
-    "step-16": ("A fine-tuning step, 32 x 16 tokens", "fine_tuning", (32, 16), 3),
-    "step-64": ("A fine-tuning step, 32 x 64 tokens", "fine_tuning", (32, 64), 1),
+CALLS = {"texts": 1, "one-text": 20, "step-16": 3, "step-64": 1}  # in a turn
+# Ours and the baseline, as the results name them.
+NAMES = {
+    "jobs.embedding": ("`embed`", "`sentence-transformers`"),
+    "jobs.fine_tuning": ("`BertClassifier`", "`transformers`"),
 }
 
 
+def banking77(name: str) -> Path:
+    return Path(os.environ.get("SEQLAB_DATA", ""), "banking77", name)
+
+
 def texts(count: int) -> Iterator[str | list[str]]:
-    """The same 500 texts again and again, or a lone one of them at a time."""
-    with Path(os.environ["SEQLAB_DATA"], "banking77", "test.csv").open(encoding="utf-8", newline="") as file:
+    """The same 500 texts again and again, or one of them at a time."""
+    with banking77("test.csv").open(encoding="utf-8", newline="") as file:
         found = [row["text"] for row in csv.DictReader(file)][::6][:500]
     return itertools.cycle(found[:20]) if count == 1 else itertools.repeat(found[:count])
 
 
 def batches(rows: int, tokens: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Random ids, masks and labels. Up to a quarter of a row is padding, as in batches grouped by length."""
+    """Random ids, masks and labels. Up to a quarter of a sequence is padding, as in length buckets."""
     rng = np.random.default_rng(0)
     while True:
         real = np.arange(tokens) < rng.integers(3 * tokens // 4, tokens + 1, (rows, 1))
@@ -86,7 +89,7 @@ class Ours:
 
 
 class Peer:
-    """Its default attention and fused AdamW, with the same clipping, decay and dropout."""
+    """The baseline, with its default attention and fused AdamW, and our clipping, decay and dropout."""
 
     @staticmethod
     def embedding(count: int) -> Step:
@@ -106,11 +109,9 @@ class Peer:
 
 @functools.cache
 def step_of(side: str, job: str) -> Step:
-    os.environ["KERAS_BACKEND"] = side
-    # The processes share a GPU, of which each would otherwise reserve all the memory.
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
-    _, function, arguments, _ = JOBS[job]
-    return getattr(Peer if side == "peer" else Ours, function)(*arguments)
+    os.environ.update(SHARED_GPU, KERAS_BACKEND=side)
+    function, (shape,) = BENCHMARKS[job].function.removeprefix("jobs."), BENCHMARKS[job].shapes
+    return getattr(Peer if side == "peer" else Ours, function)(*shape)
 
 
 def turn(side: str, job: str, calls: int) -> list[float]:
@@ -123,7 +124,7 @@ def turn(side: str, job: str, calls: int) -> list[float]:
 def measure(processes: dict[str, ProcessPoolExecutor], job: str, rounds: int) -> dict[str, Timing]:
     for loading in [process.submit(turn, side, job, 0) for side, process in processes.items()]:
         loading.result()
-    calls = JOBS[job][-1]
+    calls = CALLS[job]
     timings = {  # the other calls of this turn compile the other shapes
         side: Timing(process.submit(turn, side, job, calls).result()[0])
         for side, process in processes.items()
@@ -134,32 +135,37 @@ def measure(processes: dict[str, ProcessPoolExecutor], job: str, rounds: int) ->
     return timings
 
 
-def report(jobs: Iterable[str], backends: Sequence[str], rounds: int) -> None:
-    print("| Job | Backend | Ratio | Ours : peer, ms | First call, s |\n|---|---|---|---|---|")
+def run(path: Path, jobs: Sequence[str], backends: Sequence[str], rounds: int) -> None:
+    """Adds each job's results to the file."""
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in (*backends, "peer")}
         for job in jobs:
+            print(f"Measuring {job} on {', '.join(backends)}", flush=True)
             timings = measure(processes, job, rounds)
+            (ours, baseline), (shape,) = NAMES[BENCHMARKS[job].function], BENCHMARKS[job].shapes
             for backend in backends:
-                both = ours, peer = timings[backend], timings["peer"]
-                later = " : ".join(f"{1000 * side.median:.1f} ±{side.spread:.0%}" for side in both)
-                first = " : ".join(f"{side.first:.1f}" for side in both)
-                ratio = peer.median / ours.median
-                print(f"| {JOBS[job][0]} | {backend} | {ratio:.2f} | {later} | {first} |", flush=True)
+                result = functools.partial(results.Result, job, backend, shape)
+                results.append(
+                    path, [result(ours, False, timings[backend]), result(baseline, True, timings["peer"])]
+                )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS, help="the benchmarks to run")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--rounds", type=int, default=results.ROUNDS, help="timings, whose median counts")
     args = parser.parse_args()
-    if not os.environ.get("SEQLAB_DATA"):
+    if not banking77("test.csv").is_file():
         parser.error("SEQLAB_DATA must name a folder that holds banking77/test.csv")
     if args.rounds < 2:
-        parser.error("a spread needs at least 2 rounds")
-    report(args.jobs, args.backends, args.rounds)
+        parser.error("--rounds must be at least 2, so that the timings have a spread")
+
+    path = results.start(results.current_settings("float32", args.rounds))
+    print(f"The raw measurements go to {path}", flush=True)
+    run(path, args.jobs, args.backends, args.rounds)
+    report.show(*results.read(path))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Times buckets, the CRF and CTC on short and long rows, and CTC beside Keras's. Measures the CRF's memory.
+"""Times length buckets, the CRF and CTC on short and long sequences, and CTC beside Keras's own.
 
 python -m benchmarks.labelling --conllu en_ewt-ud-train.conllu
 
-On TensorFlow, read the memory of `lengths` from a second run with TF_ENABLE_ONEDNN_OPTS=0: oneDNN's pool
-hides it.
+The table `crf` measures the CRF's memory. On TensorFlow, read the memory of `lengths` from a second run with
+TF_ENABLE_ONEDNN_OPTS=0, because oneDNN's memory pool hides it.
 """
 
 import argparse
@@ -30,7 +30,7 @@ JIT_SETTINGS = {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[
 
 
 def tagging_epoch(text: ksl.data.TaggedText, lengths: int) -> Step:
-    """An epoch of a word tagger. One length means that every row is padded to the longest."""
+    """An epoch of a word tagger. One length means that every sequence is padded to the longest."""
     vocabulary = ksl.data.Vocabulary(text.words)
     data = ksl.data.BucketedDataset(
         vocabulary.encode_words(text.words), text.tags, labels=text.labels, lengths=lengths
@@ -50,7 +50,7 @@ def tagging_epoch(text: ksl.data.TaggedText, lengths: int) -> Step:
 def compare_buckets(path: Path, rounds: int) -> None:
     text = ksl.data.read_conllu(path)
     timings = interleave({"4 lengths": tagging_epoch(text, 4), "the longest": tagging_epoch(text, 1)}, rounds)
-    print("| Rows padded to | Epoch, s | First epoch, s |\n|---|---|---|")
+    print("| Sequences padded to | Epoch, s | First epoch, s |\n|---|---|---|")
     for name, timing in timings.items():
         print(f"| {name} | {timing.median:.1f} | {timing.first:.1f} |")
     print(f"| ratio | {timings['the longest'].median / timings['4 lengths'].median:.2f} | |\n", flush=True)
@@ -87,7 +87,7 @@ def compare_lengths(rounds: int) -> None:
 
 
 def ctc_step(loss: keras.Loss, jit: bool, batch: int, frames: int, classes: int, labels: int) -> Step:
-    """Without a mask, which the stock loss refuses. Rows have from half of `labels` to all of them."""
+    """Without a mask, which Keras's own loss cannot take. A sequence has half to all of `labels` labels."""
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(batch, frames, 8)), rng.integers(1, classes, (batch, labels), "int32")
     y[np.arange(labels) >= rng.integers(labels // 2, labels + 1, (batch, 1))] = 0
@@ -146,7 +146,7 @@ def compare_crf_forms() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "--conllu", type=Path, help="tagged text for the epochs, which are left out without it"
+        "--conllu", type=Path, help="a CoNLL-U file on which to time epochs with length buckets"
     )
     parser.add_argument("--rounds", type=int, default=7, help="timings of each training step")
     parser.add_argument("--epochs", type=int, default=3, help="timings of each epoch")

@@ -1,4 +1,4 @@
-"""What a race is made of, and the two kinds of contender: Keras models and plain PyTorch modules."""
+"""The parts of a benchmark. A contender is one implementation: a Keras model or a plain PyTorch module."""
 
 import dataclasses
 import functools
@@ -12,12 +12,14 @@ import torch
 from benchmarks.timing import Step, interleave
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# JAX is far slower without compiling. `torch.compile` unrolls the stock loop and takes many minutes.
+# JAX is far slower without compiling. `torch.compile` unrolls Keras's own loop and takes many minutes.
 JIT_SETTINGS = {
     "tensorflow": (False, True),
     "jax": (True,),
     "torch": (False, True) if os.environ.get("BENCH_TORCH_COMPILE") else (False,),
 }[keras.backend.backend()]
+# Where our Transformers are compared with themselves, TensorFlow needs only its faster setting.
+OWN_JIT_SETTINGS = (True,) if keras.backend.backend() == "tensorflow" else JIT_SETTINGS
 
 
 @dataclasses.dataclass
@@ -28,7 +30,7 @@ class Contender:
 
 @dataclasses.dataclass
 class Race:
-    """Contenders on one shape. Each of ours is compared with each peer."""
+    """A benchmark on one shape. Each of `ours` is compared with each baseline in `peers`."""
 
     ours: dict[str, Contender]
     peers: dict[str, Contender]

@@ -14,7 +14,7 @@ from keras_seqlab._types import Nested, Shape, Tensor
 
 
 class Rows:
-    """A batch of random sequences and targets. Masked rows have lengths spread from half to full."""
+    """A batch of random sequences and targets. Masked ones have lengths spread from half to full."""
 
     def __init__(self, shape: Shape, *, masked: bool, directions: int = 1, training: bool = True) -> None:
         batch, steps, self.inputs, self.units = shape
@@ -26,7 +26,7 @@ class Rows:
         self.y = rng.normal(size=(batch, steps, directions * self.units)).astype("float32")
 
     def flops(self, blocks: int) -> float:
-        """On real steps. Training repeats each product for the weights, and the recurrent one once more."""
+        """Padding aside. Training repeats each product for the weights, and the recurrent one once more."""
         depth = 2 * self.inputs + 3 * self.units if self.training else self.inputs + self.units
         return 2 * self.directions * self.lengths.sum() * depth * blocks * self.units
 
@@ -53,8 +53,8 @@ def both_ways(rows: Rows, cell: type, stock_cell: type, blocks: int) -> Race:
     ours = rows.keras(lambda: ksl.layers.BRNN(cell(rows.units, return_sequences=True)), tuned=False)
     stock = rows.keras(lambda: keras.layers.Bidirectional(stock_cell(rows.units, return_sequences=True)))
     return Race(
-        {f"masked `BRNN({cell.__name__})`{'' if rows.training else ', inference'}": ours},
-        {f"`Bidirectional({stock_cell.__name__})`": stock},
+        {f"`BRNN({cell.__name__})`": ours},
+        {f"Keras `Bidirectional({stock_cell.__name__})`": stock},
         rows.flops(blocks),
     )
 
@@ -62,8 +62,16 @@ def both_ways(rows: Rows, cell: type, stock_cell: type, blocks: int) -> Race:
 def masked_blstm(*shape: int) -> Race:
     rows = Rows(shape, masked=True, directions=2)
     race = both_ways(rows, ksl.layers.PeepholeLSTM, keras.layers.LSTM, blocks=4)
-    race.peers["`torch.nn.LSTM`, padded"] = rows.torch_lstm()
+    race.peers["`torch.nn.LSTM`"] = rows.torch_lstm()
     return race
+
+
+def growth(*shape: int) -> Race:
+    """Keras's own layer is left out, because on PyTorch each of its long steps takes many seconds."""
+    rows, units = Rows(shape, masked=True, directions=2), shape[-1]
+    cell = ksl.layers.PeepholeLSTM
+    ours = rows.keras(lambda: ksl.layers.BRNN(cell(units, return_sequences=True)), tuned=False)
+    return Race({"`BRNN(PeepholeLSTM)`": ours}, {"`torch.nn.LSTM`": rows.torch_lstm()}, rows.flops(blocks=4))
 
 
 def masked_blstm_inference(*shape: int) -> Race:
@@ -78,9 +86,7 @@ def masked_bgru(*shape: int) -> Race:
 def unmasked_lstm(*shape: int) -> Race:
     rows, units = Rows(shape, masked=False), shape[-1]
     ours = {
-        f"unmasked `{cell.__name__}`": rows.keras(
-            lambda cell=cell: cell(units, return_sequences=True), tuned=False
-        )
+        f"`{cell.__name__}`": rows.keras(lambda cell=cell: cell(units, return_sequences=True), tuned=False)
         for cell in (ksl.layers.LSTM, ksl.layers.CoupledLSTM)
     }
     return Race(ours, {"`torch.nn.LSTM`": rows.torch_lstm()}, rows.flops(blocks=4))
@@ -127,4 +133,4 @@ def own_cell(*shape: int) -> Race:
     rows, units = Rows(shape, masked=True), shape[-1]
     ours = rows.keras(lambda: OnRecurrent(units, return_sequences=True))
     stock = rows.keras(lambda: keras.layers.RNN(InStockRnn(units), return_sequences=True))
-    return Race({"a user's cell, masked": ours}, {"`keras.layers.RNN`": stock}, rows.flops(blocks=2))
+    return Race({"`Recurrent`": ours}, {"`keras.layers.RNN`": stock}, rows.flops(blocks=2))

@@ -1,8 +1,8 @@
-"""Measures the peak memory and the time of one gradient, by RTRL and by BPTT, on short and long rows.
+"""Measures the peak memory and the time of one gradient, by RTRL and by BPTT, on short and long sequences.
 
 python -m benchmarks.rtrl
 
-On TensorFlow, run it with TF_ENABLE_ONEDNN_OPTS=0: oneDNN's pool hides memory.
+On TensorFlow, run it with TF_ENABLE_ONEDNN_OPTS=0, because oneDNN's memory pool hides the peak.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Times contenders in turn, so that a change in the machine's speed hits them all alike."""
+"""Times implementations in turn, so that a change in the machine's speed hits them all alike."""
 
 import ctypes
 import dataclasses
@@ -17,13 +17,15 @@ from typing import Any, TypeVar
 Step = Callable[[], object]
 Name = TypeVar("Name")
 
-PAUSE = 0.05  # seconds before a turn, for the last contender's threads to stop spinning
+PAUSE = 0.05  # seconds before a turn, for the last implementation's threads to stop spinning
 TURN = 0.1  # seconds for which a short step is repeated
+# Several frameworks share a GPU, and each would otherwise reserve all of its memory.
+SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
 @dataclasses.dataclass
 class Timing:
-    """Seconds for a contender's first call, which compiles, and for each later one."""
+    """Seconds for an implementation's first call, which compiles, and for each later one."""
 
     first: float
     later: list[float] = dataclasses.field(default_factory=list)
@@ -34,7 +36,7 @@ class Timing:
 
     @property
     def spread(self) -> float:
-        """Half the interquartile range, as a share of the median."""
+        """Half the interquartile range, as a fraction of the median."""
         low, _, high = statistics.quantiles(self.later, n=4)
         return (high - low) / 2 / self.median
 

@@ -47,7 +47,7 @@ def read(path: Path) -> tuple[list[str], list[str]]:
 
 
 def grouped(rows: list[list[int]], size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Batches of indices in a random order. Each holds rows of nearly one length."""
+    """Batches of indices in a random order. Each holds sequences of nearly one length."""
     order = np.lexsort((rng.random(len(rows)), [len(row) for row in rows]))
     return [order[start : start + size] for start in rng.permutation(range(0, len(rows), size))]
 
