@@ -17,6 +17,7 @@ theme:
   navigation_depth: 2
 
 markdown_extensions:
+  - md_in_html # for the folded tables of the benchmark results
   - pymdownx.highlight:
       noclasses: true
   - pymdownx.superfences
@@ -43,46 +44,52 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
   - Start:
+      - Overview: index.md
       - quickstart.md
       - quickstart.zh.md
       - migrating.md
-      - methods.md
-      - limits.md
-  - Recurrent networks:
+      - examples.md
+  - "Guides: recurrent networks":
       - recurrent.md
       - training-recurrent.md
-      - custom-cell.md
+      - batches.md
       - labelling.md
       - transcribing.md
       - reading-images.md
-      - batches.md
+      - custom-cell.md
       - gradients.md
       - optimizers.md
       - plots.md
-  - Transformers:
-      - attention.md
-      - seq2seq.md
-      - translating.md
-  - BERT:
+  - "Guides: using BERT":
+      - checkpoints.md
+      - classifying.md
+      - entities.md
+      - questions.md
+      - embeddings.md
+  - "Guides: pretraining":
+      - pretraining.md
       - text.md
       - tokenizers.md
       - languages.md
-      - pretraining.md
-      - checkpoints.md
-      - classifying.md
-      - embeddings.md
-      - entities.md
-      - questions.md
-  - In production:
       - scaling.md
+  - "Guides: Transformers":
+      - translating.md
+      - seq2seq.md
+      - attention.md
+  - "Guides: production":
+      - saving.md
       - export.md
       - streaming.md
+      - troubleshooting.md
+  - Reference:
       - performance.md
+      - benchmark-results.md
+      - limits.md
+      - methods.md
       - compatibility.md
       - cache-format.md
-  - API:
+  - API reference:
       - api/layers.md
       - api/models.md
       - api/data.md
