@@ -58,6 +58,8 @@ def from_pretrained(
     - With another number of labels, the head is randomly initialized. The same holds if you load a tagger as
       a classifier, or the reverse.
 
+    If the checkpoint's `id2label` skips an id or repeats a name, you have to pass `labels`.
+
     A file on the Hub counts as absent only after a 404, which the cache remembers. An unknown name or
     revision raises an error. For a file that the cache knows nothing about, a 429, a 5xx or a timeout raises
     a `ConnectionError`. So does being offline, for config.json, the weights, the vocabulary and
