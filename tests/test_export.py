@@ -1,4 +1,8 @@
-"""Exports give what `predict` gives, without Keras and at any size, or else they are refused."""
+"""Exports give what `predict` gives, without Keras and at any size, or else they raise an error.
+
+The models are tiny and have random weights. A process that cannot import Keras runs each export at 1 x 1,
+5 x 5 and 3 x 23 (batch x time), and its outputs must equal those of `predict` to 1e-5.
+"""
 
 import functools
 import sys

@@ -105,9 +105,20 @@ def test_refusals(tmp_path):
 @quick_on_torch_only
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exports = BACKEND == "tensorflow"
-    names = run_blocks(*code_blocks("streaming.md")[: None if exports else 2])
-    expected = names["model"](names["x"])
-    assert names["rest"].mask[:, 0, 0].tolist() == [True, False]
-    for steps in ("parts", *["from_onnx", "from_litert"] * exports):
-        assert_close(np.concatenate(names[steps], axis=1), expected)
+    streaming, exporting, serving, halving, litert, clients = code_blocks("streaming.md")
+    names = run_blocks(streaming)
+    model, x = names["model"], names["x"]
+    expected = model.predict_on_batch(x)
+    assert_close(np.concatenate(names["parts"], axis=1), expected)
+    names = run_blocks(clients, **names)
+    assert_close(names["first"], expected[0, :4])
+    assert_close(names["second"], model(x[:, 4:7])[0])
+    if BACKEND != "tensorflow":
+        return
+
+    names = run_blocks(exporting, serving, halving, litert)
+    assert_close(np.concatenate(names["halved"], axis=1), names["halving"](x))
+    assert_close(np.concatenate(names["from_litert"], axis=1), expected)
+    without_keras = 'import sys; sys.modules["keras"] = None'
+    run_python("-c", f"{without_keras}\n{serving}\nnp.save('served', np.hstack(from_onnx))", cwd=tmp_path)
+    assert_close(np.load("served.npy"), expected)
