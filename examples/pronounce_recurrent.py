@@ -1,7 +1,10 @@
-"""Learns to turn spellings into pronunciations with a recurrent encoder and decoder, joined by attention.
+"""Trains a recurrent encoder and decoder with attention to turn spellings into pronunciations.
 
 python examples/pronounce_recurrent.py cmudict.dict
 python examples/pronounce_recurrent.py cmudict.dict --attention additive --plot alignment.png
+
+It reads the same files as pronounce.py, and prints the errors and speed of greedy search and beam search.
+--plot needs the extra `plots`.
 """
 
 import argparse
@@ -26,10 +29,12 @@ if args.plot and (args.attention == "none" or not args.plot.parent.is_dir()):
     parser.error(f"--plot needs attention, and a file in a folder that exists. Received: {args.plot}")
 keras.utils.set_random_seed(0)
 
+# Data
 train, scored = word_pairs.read(args)
 sources, targets = zip(*((source, target) for source in train for target in train[source]), strict=True)
 letters, sounds = word_pairs.Alphabet(sources), word_pairs.Alphabet(targets)
 
+# Model and training
 attention = None if args.attention == "none" else args.attention
 model = ksl.models.RecurrentSeq2Seq(
     letters.size, sounds.size, args.layers, args.width, attention=attention, dropout=0, label_smoothing=0
@@ -42,6 +47,7 @@ rate = ksl.optimizers.WarmupLinearDecay(5e-3, warmup_steps=steps // 20, total_st
 model.compile(keras.optimizers.Adam(rate, beta_2=0.98))
 model.fit(data, epochs=args.epochs, verbose=2)
 
+# Results
 greedy = partial(model.generate, max_length=max(map(len, targets)) + 1, batch_size=256)
 word_pairs.compare({"greedy": greedy, "4 beams": partial(greedy, num_beams=4)}, scored, letters, sounds)
 

@@ -1,11 +1,22 @@
-"""Trains a model to translate, scores it with BLEU and chrF, and translates files.
+"""Trains a tokenizer and a translation model, scores the model with BLEU and chrF, and translates files.
 
 python examples/translate.py --train train.en.gz train.de.gz --dev val.en.gz val.de.gz
 python examples/translate.py --train train.tsv --dev dev.tsv --model recurrent --output output/recurrent
 python examples/translate.py --test test.en test.de              # with the model that was saved
 python examples/translate.py --translate news.en news.de
 
-After a kill, the same command goes on from where the training stopped.
+The model is saved in --output, so each run with other settings needs its own folder. If training is
+interrupted, the same command resumes from the last checkpoint. Scoring needs the extra `bleu`.
+
+Pass sentence pairs in one of these forms. Files may be gzipped, and may have up to 1,000,000,000 characters.
+
+- Two files with equal numbers of lines, where each line of one translates the same line of the other.
+- One file with a tab between source and target. Quotation marks count as text, unless all of them enclose
+  whole cells, as a spreadsheet writes them.
+- A *.csv file with commas or semicolons.
+
+Each run of white space becomes one space. Pairs with over --max-length tokens, or with words on one side
+only, are counted and left out of training, but they are still scored.
 """
 
 import argparse
@@ -30,21 +41,26 @@ files = {"type": Path, "nargs": "+", "metavar": "FILE"}
 parser.add_argument("--train", **files, help="two aligned files, or a table with two columns; also *.gz")
 parser.add_argument("--dev", **files, help="pairs that are scored after each epoch, to choose settings by")
 parser.add_argument("--test", **files, help="pairs to score once the settings are chosen")
-parser.add_argument("--translate", type=Path, nargs=2, metavar=("FROM", "TO"), help="a sentence a line")
+parser.add_argument(
+    "--translate", type=Path, nargs=2, metavar=("FROM", "TO"), help="one sentence on each line"
+)
 sentence_pairs.add_options(parser)
 parser.add_argument("--output", type=Path, default=Path("output/translator"), help="the model's folder")
 parser.add_argument("--model", choices=RECIPES, default="transformer")
 parser.add_argument("--epochs", type=int)
 parser.add_argument("--width", type=int)
-parser.add_argument("--layers", type=int, help="of the encoder, and of the decoder")
+parser.add_argument("--layers", type=int, help="layers in the encoder, and in the decoder")
 parser.add_argument("--batch-size", type=int)
-parser.add_argument("--learning-rate", type=float, help="the peak")
+parser.add_argument("--learning-rate", type=float, help="the peak learning rate")
 parser.add_argument("--dropout", type=float, default=0.1)
 parser.add_argument("--vocabulary-size", type=int, default=4000, help="for both languages together")
 parser.add_argument("--max-length", type=int, default=100, help="pairs with more tokens are not trained on")
 parser.add_argument("--beams", type=int, default=4)
 parser.add_argument(
-    "--bleu-tokenizer", choices=("13a", "intl", "zh", "char"), default="13a", help="zh or char without spaces"
+    "--bleu-tokenizer",
+    choices=("13a", "intl", "zh", "char"),
+    default="13a",
+    help="zh or char for a target language without spaces",
 )
 args = parser.parse_args()
 sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the texts' characters
@@ -56,14 +72,14 @@ if not (args.train or saved.is_file()):
 if args.output.is_file():
     parser.error(f"--output must be a folder, but {args.output} is a file")
 if args.translate and (args.translate[1].exists() or not args.translate[1].parent.is_dir()):
-    parser.error(f"--translate writes a new file in a folder that exists, which {args.translate[1]} is not")
+    parser.error(f"--translate writes a new file, but {args.translate[1]} exists or its folder does not")
 if args.dev or args.test:
     try:
         import sacrebleu
     except ImportError:
         sys.exit('Scoring needs sacrebleu: pip install "keras-seqlab[bleu]"')
 
-# Every file is read first, so that a fault in one shows before the training.
+# Data. Every file is read first, so that a fault in one shows before the training.
 given = {"train": args.train, "dev": args.dev, "test": args.test}
 pairs = {name: sentence_pairs.read(paths, args) for name, paths in given.items() if paths}
 for name, found in pairs.items():
@@ -91,6 +107,7 @@ def make_dataset(model: keras.Model, name: str, lengths: int) -> ksl.data.Bucket
     return model.make_dataset(sources, targets, tokenizer, batch_size=batch_size, lengths=lengths)
 
 
+# Train and save a model, or load the one that was saved.
 if args.train:
     keras.utils.set_random_seed(0)
     chosen = (args.epochs, args.width, args.layers, args.batch_size, args.learning_rate)
@@ -140,6 +157,7 @@ def translate(sources: list[str], path: Path) -> list[str]:
     return found
 
 
+# Score and translate.
 for name in "dev", "test":
     if name in pairs:
         sources, references = map(list, zip(*pairs[name], strict=True))

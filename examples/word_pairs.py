@@ -30,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=("letters", "spaced"),
         help="whether sources, and targets, are read letter by letter or split at spaces",
     )
-    parser.add_argument("--columns", type=int, nargs=2, help="those of the source and the target, from 1")
+    parser.add_argument("--columns", type=int, nargs=2, help="source and target columns, from 1")
     parser.add_argument("--header", action="store_true", help="the first line names the columns")
     parser.add_argument("--encoding", default="utf-8-sig")
     parser.add_argument("--score", choices=("dev", "test"), default="test", help="each is 5%% of the sources")
@@ -114,7 +114,7 @@ class Alphabet:
 
 
 def error_rates(entries: Entries, predictions: list[Symbols]) -> tuple[float, float]:
-    """The share of wrong outputs, and the edits a symbol. The nearest listed target counts."""
+    """The fraction of wrong outputs, and the edits per symbol. The nearest listed target counts."""
     nearest = [
         min(targets, key=lambda target, found=found: Levenshtein.distance(target, found))
         for targets, found in zip(entries.values(), predictions, strict=True)

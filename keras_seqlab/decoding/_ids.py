@@ -1,4 +1,4 @@
-"""Checks on token ids that are still on the host. Id 0 is padding."""
+"""Checks on token ids that are still NumPy arrays or lists. Id 0 is padding."""
 
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -23,19 +23,21 @@ def special(start_token_id: Any, end_token_id: Any, size: int | None = None) -> 
 
 
 def rows(name: str, given: Any, size: int | None = None) -> list[np.ndarray]:
-    """Each row of an array or of a list of lists as int32 ids, which lie under `size` if it is known."""
+    """Each sequence of an array or a list of lists as int32 ids, which lie under `size` if it is known."""
     given = _host.fetch(given)
-    wanted = f"`{name}` must be (batch, time) ids, or a list of ids for each row."
+    wanted = f"`{name}` must be (batch, time) ids, or a list of ids for each sequence."
     if not is_collection(given):
         raise ValueError(f"{wanted} Received: {reprlib.repr(given)}.")
     found = []
     for index, row in enumerate(given):
         ids = np.ma.filled(_host.fetch(row), 0)
         if ids.ndim != 1 or ids.dtype.kind not in "iuf":
-            raise ValueError(f"{wanted} Its row {index} is {reprlib.repr(row)}. Put a single row in a list.")
+            raise ValueError(
+                f"{wanted} Its item {index} is {reprlib.repr(row)}. Put a single sequence in a list."
+            )
         found.append(within(f"{name}[{index}]", ids, size))
     if not found:
-        raise ValueError(f"`{name}` has no rows.")
+        raise ValueError(f"`{name}` has no sequences. Pass at least one.")
     return found
 
 
@@ -57,5 +59,5 @@ def is_collection(given: Any) -> bool:
 def within(name: str, ids: np.ndarray, size: int | None) -> np.ndarray:
     limit = size or 2**31
     if (wrong := ids[(ids < 0) | (ids >= limit) | (ids != np.floor(ids))]).size:
-        raise ValueError(f"`{name}` holds {wrong[0]}, which is no id from 0 to {limit - 1}.")
+        raise ValueError(f"`{name}` holds {wrong[0]}, which is not an id from 0 to {limit - 1}.")
     return ids.astype("int32")

@@ -28,7 +28,7 @@ def likeliest(log_probabilities: Tensor, index: Tensor) -> Tensor:
 
 
 def sampler(draws: Tensor, temperature: Tensor, top_k: int | None, top_p: Tensor | None) -> Choose:
-    """Picks the token at which the running sum of chances reaches the step's draw from [0, 1]."""
+    """Picks the token at which the running sum of probabilities reaches the step's draw from [0, 1]."""
 
     def choose(log_probabilities: Tensor, index: Tensor) -> Tensor:
         scores, ids, size = log_probabilities, None, log_probabilities.shape[-1]
@@ -56,7 +56,7 @@ def follow(
     start_id: int,
     end_id: int,
 ) -> Named:
-    """One output a row, whose tokens `choose` picks. `shape` is (rows, width)."""
+    """One output for each input, whose tokens `choose` picks. `shape` is (rows, width)."""
     rows = shape[0]
 
     def goes_on(index: Tensor, live: Tensor, *_: Nested) -> Tensor:
@@ -93,7 +93,7 @@ def beam_search(
     start_id: int,
     end_id: int,
 ) -> Named:
-    """The `n_best` outputs of each row. `shape` is (rows, beams, width), and `state` has a row a beam.
+    """The `n_best` outputs of each input. `shape` is (rows, beams, width), and `state` has one entry a beam.
 
     A step keeps the likeliest extensions of the live beams. Those that end move to the list of the best, and
     leave their places to the next step's extensions, so that one beam is exactly greedy search.

@@ -1,4 +1,4 @@
-"""A batch of scores as rows of real steps, whether it came padded, ragged or as a list."""
+"""A batch of scores as sequences without padding, whether it came padded, ragged or as a list."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from keras_seqlab import _host
 
 
 class Rows:
-    """Iterates over each row's real steps in float64. `axes` names a step's axes."""
+    """Iterates over each sequence's non-padding steps in float64. `axes` names a step's axes."""
 
     def __init__(self, name: str, scores: Any, mask: Any, axes: tuple[str, ...]) -> None:
         self._name = name
@@ -28,7 +28,7 @@ class Rows:
             if len(shape) != 2 + len(axes) or len(set(shape[2:])) != 1:
                 raise ValueError(
                     f"`{name}` must have the shape (batch, time, {', '.join(axes)}), or be a list of such "
-                    f"rows. Received shape {shape}."
+                    f"sequences. Received shape {shape}."
                 )
         self.num_classes: int = shapes[0][-1] if shapes else 1
         if not self._is_list:
@@ -38,8 +38,8 @@ class Rows:
             )
             if self._mask.shape != shapes[0][:2]:
                 raise ValueError(
-                    f"`mask` needs the shape (batch, time), here {shapes[0][:2]}, and is true at real "
-                    f"steps. Received shape {self._mask.shape}."
+                    f"`mask` needs the shape (batch, time), here {shapes[0][:2]}, and is false at "
+                    f"padding. Received shape {self._mask.shape}."
                 )
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -47,13 +47,13 @@ class Rows:
             real = (row if self._is_list else row[self._mask[index]]).astype("float64")
             if not (real < np.inf).all():
                 raise ValueError(
-                    f"Row {index} of `{self._name}` holds NaN or infinity at a real step. Pass the mask if "
-                    "that step is padding; otherwise the model has diverged."
+                    f"Sequence {index} of `{self._name}` holds NaN or infinity at an unmasked time step. If "
+                    "that step is padding, pass the mask. Otherwise the model has diverged."
                 )
             yield real
 
     def like_input(self, results: Sequence[np.ndarray], dtype: str, *, per_tag: bool = False) -> Any:
-        """Lays out one result a real step as the scores came: in a list, or with zeros at padding."""
+        """Returns the results for each step in the form of the scores: as a list, or padded with zeros."""
         if self._is_list:
             return [result.astype(dtype) for result in results]
         padded = np.zeros(self._rows.shape[: 2 + per_tag], dtype)

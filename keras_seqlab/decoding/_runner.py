@@ -24,7 +24,7 @@ def rounded(size: int, least: int = 16) -> int:
 
 
 class Runner:
-    """Calls `function(inputs, numbers, *settings)`, whose named results have a row for each input.
+    """Calls `function(inputs, numbers, *settings)`, whose named results have an entry for each input.
 
     It compiles once for each choice of settings and shapes, and keeps what it used last. The weights and the
     `numbers` are arguments of the compiled code, so they may change for free. Keras does not look into this
@@ -44,7 +44,7 @@ class Runner:
         *settings: Hashable,
         check: Callable[[dict[str, np.ndarray]], None] = lambda results: None,
     ) -> dict[str, np.ndarray]:
-        """`inputs` comes from `as_inputs`, and `numbers(rows)` gives the numbers for a batch's rows.
+        """`inputs` comes from `as_inputs`, and `numbers(rows)` gives the numbers for a batch's indices.
 
         `check` sees each batch's results, and so can raise early what compiled code cannot.
         """
@@ -84,7 +84,7 @@ class Runner:
 
 
 def as_inputs(inputs: Any) -> tuple[Nested, int]:
-    """A list or a ragged batch as rows of ids, or else arrays with one batch axis; and the number of rows."""
+    """A list or a ragged batch as sequences of ids, or else arrays with one batch axis; and their number."""
     if isinstance(inputs, list) or _host.is_ragged(inputs):
         rows = _ids.rows("inputs", inputs)
         return rows, len(rows)
@@ -104,10 +104,10 @@ def as_inputs(inputs: Any) -> tuple[Nested, int]:
 def _batches(
     inputs: Nested, batch_size: int | None, pads_freely: bool
 ) -> Iterator[tuple[np.ndarray, int, Nested]]:
-    """Each batch's rows, how many of them count, and its inputs. Repeated rows fill it up to its size."""
+    """Each batch's indices, how many of them count, and its inputs. Repeats fill it up to its size."""
     inputs = list(inputs) if pads_freely else inputs
     ragged = isinstance(inputs, list)
-    if ragged:  # rows of like length go together
+    if ragged:  # sequences of similar length go together
         order = np.argsort([len(row) for row in inputs], kind="stable")
     else:
         order = np.arange(len(tree.flatten(inputs)[0]))

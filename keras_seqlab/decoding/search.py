@@ -22,17 +22,18 @@ _TOKEN_OPTIONS = ("prefix", "suppress_tokens", "bad_words_ids")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generated:
-    """Outputs with their scores. Each array starts with the axis (batch,), or (batch, n_best), best first.
+    """Generated outputs with their scores.
 
-    Where fewer than `n_best` outputs are possible, the rest are empty and score minus infinity.
+    Each array starts with the axis (batch,), or with (batch, n_best), where the best output comes first. If
+    fewer than `n_best` outputs are possible, the rest are empty and score minus infinity.
 
     Attributes:
-        token_ids: (..., max_length): the ids after the start token, through the end token, then 0.
-        lengths: The number of those ids, the end token included.
+        token_ids: The ids, (..., max_length), without the start token and with zeros after the end token.
+        lengths: The number of ids in each output, including the end token.
         finished: False where an output reached `max_length` without an end token.
-        log_probabilities: The sum of the model's log-probabilities of those ids, a prefix's too. Neither
-            the temperature nor a ban changes them.
-        scores: What outputs are ranked by. In a search, `log p / ((5 + length) / 6)^length_penalty`.
+        log_probabilities: The model's log-probability of the whole output, including any prefix. Neither the
+            temperature nor a ban changes it.
+        scores: The values that rank the outputs. In a search, `log p / ((5 + length) / 6)^length_penalty`.
     """
 
     token_ids: np.ndarray
@@ -49,7 +50,7 @@ def summarize(
     if np.isnan(log_probabilities).any():
         row = np.argwhere(np.isnan(log_probabilities))[0, 0]
         raise ValueError(
-            f"The model gives NaN for row {row}. It has diverged, or that row's input is invalid."
+            f"The model gives NaN for input {row}. Either its training diverged, or that input is invalid."
         )
     lengths = (token_ids != 0).sum(axis=-1, dtype="int32")
     scores = (log_probabilities / divisor(lengths)).astype("float32")
@@ -57,26 +58,36 @@ def summarize(
 
 
 class Search:
-    """Generates from your own decoder, as `Transformer.generate` does, given two functions of `keras.ops`:
+    """Greedy search, beam search and sampling for your own decoder, given as two functions of `keras.ops`:
 
         state, context = start(inputs, max_length)
         logits, state = step(token_ids, index, state, context)
 
-    `token_ids`, (rows,), are the last tokens: the start token where the scalar `index` is 0. `logits` are
-    (rows, vocabulary). `state` and `context` are nested tensors with a first axis of rows, or `()`. The state
-    keeps its shapes and follows its beam from step to step. The context is constant, and is never reordered.
+    Let `n` be the batch size times the number of beams. `token_ids`, (n,), are the latest tokens, which are
+    start tokens when the scalar `index` is 0. `logits` are (n, vocabulary). `state` and `context` are nested
+    tensors whose first axis is the batch, or `()`, and the search copies them for each beam. The state keeps
+    its shapes and follows its beam from step to step. The context is constant, and is never reordered.
+    Padding, which is id 0, and the start token are never generated.
 
-    On JAX and TensorFlow the whole search is compiled, once for each set of shapes, and the eight that ran
-    last are kept. Padding, which is id 0, and the start token are never generated.
+    On JAX and TensorFlow the whole search is compiled, with XLA on TensorFlow if the model's `jit_compile`
+    is on. The eight compiled searches that ran last are kept. A search compiles again for:
+
+    - a new shape or `max_length`. Your functions get the shapes that you pass, except that lists of ids are
+      padded to a multiple of 8. Pass a `batch_size` to keep the number of shapes small.
+    - a new `num_beams`, `n_best` or `top_k`.
+    - turning on sampling, `top_p`, a prefix or a ban.
+    - a list of bans whose size, rounded up to a power of 2, is new.
+
+    New weights and new values of the other options need no compiling.
 
     Args:
-        start, step: The two functions. They draw no random numbers and change no variable.
-        model: The built layer or model that owns every weight they use. Each call reads the weights anew.
+        start, step: The two functions. They must not draw random numbers or change variables.
+        model: The built layer or model that owns every weight they use. Each call reads its current weights.
         start_token_id, end_token_id: The ids that begin and end an output.
-        from_logits: True if `step` returns logits, and False for a softmax's probabilities. By default,
-            they are probabilities if none is negative and they sum to 1 in every row.
-        repeat_context: Whether `step` gets the context with a row for each beam. Otherwise it has a row for
-            each input, and the beams of an input are adjacent rows of the state.
+        from_logits: True if `step` returns logits, and False if it returns probabilities. By default, they
+            count as probabilities if none is negative and they sum to 1 for every sequence.
+        repeat_context: Whether `step` gets a copy of the context for each beam. Otherwise it gets one for
+            each input, and the beams of an input are adjacent along the first axis of the state.
 
     Example:
         >>> table = np.log([[1, 1, 1, 1], [1, 1, 2, 6], [1, 1, 1, 1], [1, 1, 9, 1]], dtype="float32")
@@ -125,35 +136,47 @@ class Search:
         batch_size: int | None = None,
         return_details: bool = False,
     ) -> Any:
-        """Searches greedily, or with `num_beams`, or samples if `temperature`, `top_k` or `top_p` is given.
+        """Generates an output for each input.
 
-        A prefix and bans work with all three. They take tokens away before `temperature`, `top_k` and `top_p`
-        apply. An output that they leave no token to go on with is dropped, and an input that is left with no
-        output gets an empty one, with a warning.
+        The search is greedy by default. `num_beams` selects beam search, and `temperature`, `top_k` or
+        `top_p` selects sampling, which applies the three in that order.
+
+        Beam search stops only when no unfinished beam can still enter the `n_best`. One beam is therefore
+        greedy search, and enough beams are an exhaustive search. An output that reaches `max_length` competes
+        with the finished ones on its score so far.
+
+        A prefix and bans work with all three methods, and the bans mean what they do in `transformers`. They
+        remove tokens before sampling, so `top_k` counts only allowed tokens, and they change no score. An
+        output with no allowed next token is dropped. If that leaves an input without outputs, it gets an
+        empty one that scores minus infinity, with a warning.
 
         Args:
-            inputs: What `start` takes: an array, or a tuple or dictionary of arrays. A list or a ragged
-                tensor holds rows of ids, of any lengths, which are padded with 0.
-            max_length: The most tokens in an output, the end token included.
-            num_beams: The outputs that are kept at each step.
-            n_best: Return this many outputs a row, on a second axis. At most `num_beams`.
-            length_penalty: Beams are ranked by `log p / ((5 + length) / 6)^length_penalty`.
+            inputs: What `start` takes, as an array or a tuple or dictionary of arrays. A list or a ragged
+                tensor holds sequences of ids of any lengths. They are batched by length and padded with 0,
+                and the outputs come back in your order.
+            max_length: The most tokens in an output, including the end token.
+            num_beams: The number of outputs that are kept at each step.
+            n_best: Return this many outputs for each input, on a second axis. At most `num_beams`.
+            length_penalty: Beams are ranked by `log p / ((5 + length) / 6)^length_penalty`, where the length
+                includes the end token.
             temperature: Divides the logits before sampling.
-            top_k: Sample among this many of the likeliest tokens.
-            top_p: Sample among the fewest likeliest tokens, of those, whose chances add up to this.
-            seed: Fixes the samples, on every backend alike.
-            prefix: The ids that outputs begin with: one list for all, or one for each input, of any lengths.
-                It counts towards `max_length` and in the scores. Bans do not apply to it, but they do count
-                its tokens as written. If it closes with the end token, it is the whole output.
-            suppress_tokens: Ids that are never generated. With the end token, every output runs to
-                `max_length`.
-            bad_words_ids: Lists of ids, none of which is generated as a sequence.
+            top_k: Sample among this many of the most probable tokens.
+            top_p: Sample among the smallest set of most probable tokens whose probabilities sum to this.
+            seed: Makes the samples repeatable. A seed draws the same numbers on every backend.
+            prefix: The ids that outputs begin with, as one list for all inputs or a list for each, of any
+                lengths. It counts in the scores and must fit in `max_length`. It is kept even if it breaks a
+                ban, and bans count its tokens as generated. A prefix that ends with the end token is the
+                whole output, so you can use it with `return_details` to score a given output.
+            suppress_tokens: Ids that are never generated. If the end token is among them, every output runs
+                to `max_length`.
+            bad_words_ids: Lists of ids that are never generated as a sequence, such as a word of several
+                tokens.
             no_repeat_ngram_size: No sequence of this many tokens is generated twice. 0 turns it off.
-            batch_size: The rows that run together. By default, all.
+            batch_size: The number of inputs in a batch. By default, all of them.
             return_details: Return a `Generated`, with lengths and scores.
 
         Returns:
-            Ids, (batch, max_length): those after the start token, through the end token, then 0. A row
+            Ids, (batch, max_length), without the start token and with zeros after the end token. An output
             without an end token was cut at `max_length`.
         """
         max_length, num_beams = _checks.count("max_length", max_length), _checks.count("num_beams", num_beams)
@@ -202,8 +225,8 @@ class Search:
         if (empty := np.flatnonzero(found["log_probabilities"][:, 0] == -np.inf)).size:
             warnings.warn(
                 f"The search found no output for {empty.size} of the {count} inputs, the first being input "
-                f"{empty[0]}, so theirs are empty. Every next token was banned or had probability 0. "
-                "Ban less, and spare the end token.",
+                f"{empty[0]}, because every next token was banned or had probability 0. Their outputs are "
+                "empty. Ban fewer tokens, and allow the end token.",
                 stacklevel=2,
             )
         if n_best is None:
@@ -224,7 +247,7 @@ class Search:
         state = _repeat("state", state, rows, beams)
         context = _repeat("context", context, rows, beams) if self._repeat_context else context
 
-        size = 0  # of the vocabulary, which only a step tells
+        size = 0  # of the vocabulary, which is known only after a step
 
         def advance(token_ids: Tensor, index: Tensor, state: Nested) -> tuple[Tensor, Nested]:
             nonlocal size
@@ -257,7 +280,7 @@ class Search:
 
 
 class PaddedSearch(Search):
-    """For a decoder of ids whose answer depends neither on their padding nor on spare room in its state."""
+    """For a decoder of ids whose answer depends neither on their padding nor on unused space in its state."""
 
     _pads_freely = True
 
@@ -301,7 +324,7 @@ def _repeat(name: str, parts: Nested, rows: int, times: int) -> Nested:
         part = None if part is None else ops.convert_to_tensor(part)
         if part is None or tuple(part.shape[:1]) != (rows,):
             raise ValueError(
-                f"Each tensor of the {name} needs a first axis of {rows} rows, and () stands for no {name}. "
+                f"Each tensor of the {name} needs a first axis of size {rows}, and () stands for no {name}. "
                 f"Received: {part if part is None else tuple(part.shape)}."
             )
         return part if times == 1 else ops.take(part, np.arange(rows * times) // times, axis=0)
@@ -315,7 +338,7 @@ def _like(state: Nested, new: Nested) -> Nested:
     shapes = [[tuple(part.shape) for part in parts] for parts in (before, after)]
     if shapes[0] != shapes[1]:
         raise ValueError(
-            f"`step` must keep the state's shapes, {shapes[0]}. It returned {shapes[1]}. Make room for "
-            "`max_length` steps in `start`."
+            f"`step` must keep the state's shapes, {shapes[0]}. It returned {shapes[1]}. In `start`, "
+            "allocate the state for all `max_length` steps."
         )
     return tree.pack_sequence_as(state, [ops.cast(b, a.dtype) for a, b in zip(before, after, strict=True)])

@@ -13,20 +13,45 @@ from keras_seqlab._files import PathLike, staged
 
 
 def export_onnx(model: keras.Model, path: PathLike, *, input_signature: Any = None) -> None:
-    """Writes the model for ONNX Runtime, with ONNX's own LSTM, GRU and RNN operators wherever they are exact.
+    """Writes a model as an ONNX file. It needs the TensorFlow backend and the extra `keras-seqlab[onnx]`.
 
-    Those cover `LSTM` with diagonal peepholes and coupled gates, both forms of `GRU`, `SimpleRNN` and a
-    `BRNN` of them, under any mask. Other cells become a loop. `model.export(path, format="onnx")` uses the
-    same operators. This function also needs no first call, names a lone output `output`, translates the exact
-    GELU, stores the statistics of Keras's `Normalization`, and raises an error rather than write a file that
-    cannot be loaded.
+    Recurrent layers become ONNX's own `LSTM`, `GRU` and `RNN` operators wherever those are exact, with any
+    mask and initial state. A `BRNN` of two matching directions with the default activations becomes a single
+    operator. Everything else becomes a loop, which is slower.
 
-    It needs the TensorFlow backend and the extra `keras-seqlab[onnx]`.
+    | Becomes an operator | Becomes a loop |
+    |---|---|
+    | `LSTM`, `PeepholeLSTM`, `CoupledLSTM` | Subclasses that change the equations |
+    | Both forms of `GRU`, and `SimpleRNN` | Other cells, and any dtype but float32 |
+    | Diagonal peepholes on any gates | Full peepholes, layer norm, a projection, `cell_clip` and zoneout |
+    | tanh, sigmoid, hard sigmoid, ReLU, leaky ReLU, ELU, softsign and linear | Other activations |
+    | Coupled gates with a sigmoid | Coupled gates with another activation |
+    | Keras's own layers after `replace_layers` | Keras's own layers as they are |
+
+    `model.export(path, format="onnx")` writes the same operators, unless its `opset_version` is below 12.
+    This function differs from it in these ways:
+
+    - The model need not be called first, and a single unnamed output is named `output`.
+    - It raises an error for an operation that ONNX lacks. `model.export` only logs it, and writes a file
+      that ONNX Runtime cannot load.
+    - It translates `activation="gelu"`, which `model.export` can do only in this library's Transformer
+      blocks and heads.
+    - It stores tensors that a layer keeps outside its weights, such as the mean and variance of Keras's
+      `Normalization`. `model.export` turns them into further inputs.
 
     Args:
-        model: Any model. The file's inputs have the names and the free axes of its `keras.Input`s.
+        model: Any model. The file's inputs have the names and the variable axes of its `keras.Input`s, and
+            outputs in a dictionary keep their keys.
         path: The file to write.
-        input_signature: As in `model.export`, for a subclassed model or for other sizes.
+        input_signature: As in `model.export`, for other sizes or for a model without a `keras.Input`, such
+            as a subclassed one, whose length `model.export` would otherwise fix at that of its first call.
+            An example is `[keras.InputSpec(dtype="int32", shape=(None, None), name="word_ids")]`.
+
+    Example:
+        ```python
+        model = keras.Sequential([keras.Input((None, 3), name="frames"), ksl.layers.LSTM(8)])
+        ksl.models.export_onnx(model, "model.onnx")
+        ```
     """
     if not isinstance(model, keras.Model):
         raise TypeError(

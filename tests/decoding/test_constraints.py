@@ -205,7 +205,7 @@ def test_a_dead_end_gives_an_empty_output_and_a_warning(search, options):
 def test_no_ban_hides_a_diverged_model(search, options):
     tables = TABLES.copy()
     tables[4] = np.nan
-    with pytest.raises(ValueError, match="NaN for row 4"):
+    with pytest.raises(ValueError, match="NaN for input 4"):
         search(tables, max_length=LENGTH, prefix=[3], suppress_tokens=[2], **options)
 
 

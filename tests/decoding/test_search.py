@@ -170,7 +170,7 @@ def test_the_least_recent_compilations_are_freed(compilations):
 def test_a_diverged_model_is_named(search, options):
     tables = TABLES.copy()
     tables[4] = np.nan
-    with pytest.raises(ValueError, match="NaN for row 4"):
+    with pytest.raises(ValueError, match="NaN for input 4"):
         search(tables, max_length=LENGTH, **options)
 
 
@@ -197,7 +197,7 @@ def test_bad_options_are_named(search, options, message):
 @pytest.mark.parametrize(
     ("state", "step", "message"),
     [
-        (np.zeros(3, "float32"), None, r"first axis of 6 rows.*\(3,\)"),
+        (np.zeros(3, "float32"), None, r"first axis of size 6,.*\(3,\)"),
         (None, None, r"\(\) stands for no state"),
         ((), lambda ids, index, state, _: (ops.zeros((6, 1, 5)), state), r"\(6, vocabulary\).*\(6, 1, 5\)"),
         (np.zeros((6, 1), "float32"), lambda *_: (ops.zeros((6, 5)), ops.zeros((6, 2))), "state's shapes"),

@@ -80,7 +80,7 @@ def test_mask_predict_follows_the_paper(length, num_lengths):
 def test_a_diverged_model_is_named(length):
     model = make(length)
     model.output_dense.bias.assign(np.full(6, np.nan, "float32"))
-    with pytest.raises(ValueError, match="NaN for row 0"):
+    with pytest.raises(ValueError, match="NaN for input 0"):
         model.generate(SOURCE)
 
 
@@ -161,7 +161,7 @@ def test_fit_draws_anew_at_each_step_and_counts_hidden_tokens_alone(length):
         (lambda: tiny("fixed").generate(SOURCE, num_lengths=2), "at most 1.*num_lengths=2"),
         (lambda: tiny("ctc").generate(SOURCE, num_lengths=2), "at most 1.*num_lengths=2"),
         (lambda: tiny("ctc").generate(SOURCE, suppress_tokens=[6]), "suppress_tokens` holds 6"),
-        (lambda: tiny("ctc").generate(SOURCE, suppress_tokens=[2]), "spare the end token"),
+        (lambda: tiny("ctc").generate(SOURCE, suppress_tokens=[2]), "allow the end token"),
         (lambda: tiny("learned").generate(SOURCE, suppress_tokens={3, 4, 5}), "one ordinary token"),
         (lambda: make("ctc").compile(loss="sparse_categorical_crossentropy"), "Leave `loss` out"),
         (lambda: make("ctc").compile(loss="ctc"), "Keras's own CTC"),

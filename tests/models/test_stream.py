@@ -297,5 +297,5 @@ def test_bad_arguments(small):
     stream([[[1, 2, 3]]])
     with pytest.raises(ValueError, match="carries a batch of 1"):
         stream(np.ones((2, 1, 3)))
-    with pytest.raises(ValueError, match="places in the batch of 1"):
+    with pytest.raises(ValueError, match="indices in the batch of 1"):
         stream.reset([1])

@@ -10,12 +10,12 @@ from keras_seqlab._types import Tensor
 
 
 def first_steps(counts: Tensor, width: Tensor) -> Tensor:
-    """True at each row's first `counts` steps: (batch, width)."""
+    """True at each sequence's first `counts` steps: (batch, width)."""
     return ops.arange(width, dtype="int32") < counts[:, None]
 
 
 def lowest(scores: Tensor, real: Tensor, counts: Tensor) -> Tensor:
-    """True at the `counts` real steps of each row that score lowest. Of equals, the earlier goes first."""
+    """True at the `counts` lowest-scoring non-padding steps of each sequence. Ties go to the earlier."""
     steps = ops.arange(ops.shape(scores)[1], dtype="int32")
     own, other = scores[:, :, None], scores[:, None, :]
     ahead = ops.where(steps < steps[:, None], other <= own, other < own)
@@ -24,7 +24,7 @@ def lowest(scores: Tensor, real: Tensor, counts: Tensor) -> Tensor:
 
 
 def through_first_end(ids: Tensor, end_id: int) -> Tensor:
-    """True up to and at each row's first end token, or throughout if it has none."""
+    """True up to and at each sequence's first end token, or throughout if it has none."""
     ends = ops.cast(ops.equal(ids, end_id), "int32")
     return ops.equal(ops.cumsum(ends, axis=1, dtype="int32"), ends)
 

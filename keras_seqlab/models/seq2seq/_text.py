@@ -16,7 +16,7 @@ from keras_seqlab.data._checks import brief, strings
 from keras_seqlab.data.tokenizers.base import Tokenizer
 
 MAX_SOURCE = 4096  # tokens
-_TEXTS_AT_ONCE = 4096  # an encoding takes far more room than its ids
+_TEXTS_AT_ONCE = 4096  # an encoding takes far more memory than its ids
 _BATCH_TOKENS = 4096  # a default batch's sequences times their limit on length
 _SEEDED_TOGETHER = 1024
 
@@ -66,7 +66,7 @@ def in_order(name: str, texts: Any) -> list[str]:
 
 
 def encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Each text's ids, with no special tokens: one that is typed stays text."""
+    """Each text's ids, without special tokens. The name of one in a text is treated as text."""
     tokenizer._warn_of(texts)
     parts = (texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE))
     return [ids for part in parts for ids in tokenizer._cutter.ids(part)]
@@ -137,9 +137,9 @@ def translate(
         is_widest = length == getattr(model, "max_target_length", None)
         remedy = "Train with a higher `max_target_length`" if is_widest else "Raise `max_length`"
         warnings.warn(
-            f"{len(cut)} of {len(texts)} translations were cut before their end: those of the texts "
-            f"{brief(sorted(cut))}, the first at {length} tokens. {remedy}, unless the model is "
-            "repeating itself, as one with little training does.",
+            f"{len(cut)} of {len(texts)} translations were cut off before their end token. They belong to "
+            f"the texts {brief(sorted(cut))}, and the first was cut at {length} tokens. {remedy}, unless "
+            "the model is repeating itself, which is a sign of too little training.",
             stacklevel=3,
         )
     return outputs if n_best is not None else ["".join(best) for best in outputs]
@@ -162,8 +162,8 @@ def _parts(
 ) -> Iterator[tuple[list[int], int]]:
     """The texts for each call of `generate`, and its batch size.
 
-    Those of a call have the same room, so that none gets a limit on length from its neighbours. With a seed,
-    the calls do not follow the batch size, so the samples do not either.
+    The texts of a call have the same default limit on length, so that none gets its limit from another. With
+    a seed, the calls do not depend on the batch size, so the samples do not either.
     """
     for room, members in itertools.groupby(order, rooms.__getitem__):
         group = list(members)

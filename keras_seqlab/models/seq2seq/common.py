@@ -51,20 +51,25 @@ class Seq2Seq(Model):
         if tie_embeddings == "all" and source_vocabulary_size != target_vocabulary_size:
             raise ValueError(
                 f"tie_embeddings='all' needs one vocabulary. Received the sizes {source_vocabulary_size} and "
-                f"{target_vocabulary_size}. Use 'target' to tie the decoder's table and the output alone."
+                f"{target_vocabulary_size}. Use 'target' to tie only the decoder's embeddings and output."
             )
         self.label_smoothing = _checks.rate("label_smoothing", label_smoothing)
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer, **options: Any) -> Self:
-        """A new model with the tokenizer's vocabulary on both sides, and with its start and end tokens.
+        """Makes a model with the tokenizer's vocabulary, start token and end token.
 
-        The model remembers which vocabulary that was, also when saved, and its text methods refuse another.
-        It skips the start and end tokens in a source, so ids from `tokenizer(texts)` give the same outputs.
+        The model remembers that vocabulary, also when it is saved, and its text methods raise an error for
+        any other. It skips start and end tokens in a source, so ids from `tokenizer(texts)`, which include
+        both, give the same outputs as `translate`. A model from the constructor reads those tokens, so its
+        `translate` warns that the two forms differ.
 
         Args:
-            tokenizer: One that pads with id 0, as those from `Tokenizer.train` do.
-            **options: The constructor's other arguments. `tie_embeddings` is "all" unless you give it.
+            tokenizer: Any tokenizer that pads with id 0 and has a start and an end token, such as one from
+                `Tokenizer.train`. A `WordPieceTokenizer` works, but does not restore the spaces around
+                punctuation.
+            **options: The constructor's other arguments. `tie_embeddings` defaults to "all", so that one
+                embedding table serves both languages and the output.
 
         Example:
             >>> corpus = ksl.data.Corpus.from_texts(["A dog runs.", "Ein Hund läuft."])
@@ -87,13 +92,14 @@ class Seq2Seq(Model):
         tokenizer: Tokenizer | None = None,
         **options: Any,
     ) -> BucketedDataset:
-        """Batches for `fit` and `evaluate`, with the start and end tokens where this model wants them.
+        """Makes batches of similar length for `fit` and `evaluate`, and adds the start and end tokens.
 
         Args:
-            sources, targets: A string for each example, if there is a `tokenizer`. Otherwise a list of ids
-                for each, or padded arrays. A target needs no start or end token.
-            tokenizer: The model's tokenizer. A special token that is typed in a string stays text.
-            **options: As for `ksl.data.BucketedDataset`: `batch_size`, `lengths`, `sample_weight` and so on.
+            sources, targets: With a `tokenizer`, a string for each example. Otherwise a list of ids for each
+                example, or padded arrays. A target needs no start or end token.
+            tokenizer: The model's tokenizer. The name of a special token in a string is treated as text.
+            **options: Passed to `ksl.data.BucketedDataset`, such as `batch_size`, `lengths` and
+                `sample_weight`.
 
         Example:
             >>> model = ksl.models.Transformer(9, 7, 1, 2, 8, 16)
@@ -116,7 +122,7 @@ class Seq2Seq(Model):
             if self.start_token_id in ids or self.end_token_id in ids:
                 raise ValueError(
                     f"`targets[{index}]` holds the start or end token, {self.start_token_id} or "
-                    f"{self.end_token_id}, among its other ids: {row.tolist()}. Keep those two ids free."
+                    f"{self.end_token_id}, among its other ids: {row.tolist()}. Reserve those two ids."
                 )
             labels.append([*ids, self.end_token_id])
         _check_counts(sources, labels)
@@ -142,20 +148,20 @@ class Seq2Seq(Model):
         verbose: bool | None = None,
         **options: Any,
     ) -> Any:
-        """The output for each text, as a string, in the order given. A blank text gives an empty string.
+        """Returns the translation of each text, in the order given. A blank text gives an empty string.
 
-        Texts of like length run together, and a text's translation does not depend on the others.
+        Texts of similar length are batched together, and no translation depends on the other texts.
 
         Args:
-            texts: The sources. A lone string gives a lone result.
+            texts: The source texts, of at most 4,096 tokens each. A single string gives a single result.
             tokenizer: The model's tokenizer.
             prefix: The words that every output must begin with, or a list with such a string for each text.
-                Spaces at its end are left to the model, which may also lengthen its last word.
-            max_length: The most tokens in an output, the end token included. By default, at least 64 and at
-                least three times its source's. A warning names the texts whose translations were cut.
-            batch_size: The texts that run together. By default 64, and fewer of long ones.
-            verbose: Whether to show progress. By default, for more than 64 texts.
-            **options: Those of `generate`, such as `num_beams` and `no_repeat_ngram_size`. With `n_best`,
+                Spaces at its end are ignored, and the model may lengthen its last word.
+            max_length: The most tokens in an output, including the end token. By default, at least 64 and at
+                least three times the length of its source. A warning names the texts that reach the limit.
+            batch_size: The number of texts in a batch. By default 64, and fewer if they are long.
+            verbose: Whether to show progress. By default, it is shown for more than 64 texts.
+            **options: Passed to `generate`, such as `num_beams` and `no_repeat_ngram_size`. With `n_best`,
                 each result is a list of strings, best first.
 
         Example:
@@ -191,7 +197,7 @@ class Seq2Seq(Model):
         return 1 << (max(3 * source_length, 64) + prefix_length - 1).bit_length()
 
     def _check_pairs(self, sources: list[np.ndarray], labels: list[list[int]]) -> None:
-        """Refuses, or warns of, pairs that this model cannot learn. The labels have their end tokens."""
+        """Raises or warns for pairs that this model cannot learn. The labels have their end tokens."""
 
     def _decoder_rows(self, labels: list[list[int]]) -> list[list[int]]:
         """What the decoder is given in training, for these targets with their end tokens."""
@@ -258,7 +264,7 @@ class Seq2Seq(Model):
         return [row * ((row != skipped[0]) & (row != skipped[1])) for row in rows] if skipped else rows
 
     def _sources(self, sources: Any) -> np.ndarray | list[np.ndarray]:
-        """The checked argument of `generate`: an array as an array, and anything else as a list of rows."""
+        """The checked argument of `generate`: an array stays one, and anything else becomes a list."""
         rows = self._source_rows(_unless_text("sources", sources, "Call `translate(texts, tokenizer)`."))
         return np.stack(rows) if getattr(sources, "ndim", 0) == 2 and rows[0].size else rows
 
@@ -296,14 +302,14 @@ def _unless_text(name: str, given: Any, remedy: str) -> Any:
     is_flat = isinstance(given, Collection) and getattr(given, "ndim", 1) == 1
     if is_flat and not isinstance(given, Mapping) and isinstance(first := next(iter(given), None), str):
         raise ValueError(
-            f"`{name}` must be (batch, time) ids, or a list of ids for each row, not text such as "
+            f"`{name}` must be (batch, time) ids, or a list of ids for each sequence, not text such as "
             f"{brief(given if isinstance(given, str) else first)}. {remedy}"
         )
     return given
 
 
 def token_weights(counted: Tensor, sample_weight: Tensor | None) -> Tensor:
-    """1 at the `counted` steps, (batch, time), times a user's weight for each row or each step."""
+    """1 at the `counted` steps, (batch, time), times a user's weight for each sequence or each step."""
     weights = ops.cast(counted, "float32")
     if sample_weight is None:
         return weights

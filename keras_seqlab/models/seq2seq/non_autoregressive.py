@@ -30,41 +30,44 @@ _TOO_LONG = "Raise `max_target_length`, which counts the end token too."
 
 @register
 class NonAutoregressiveTransformer(EncoderDecoder):
-    """Predicts every target token in one pass of a decoder with no causal mask, and may refine them in more.
+    """A Transformer whose decoder predicts all target tokens in one pass, and can refine them in more.
 
-    In training, 1 to all of a target's tokens are hidden at random, and the decoder learns to fill them in:
+    In training, between one and all of a target's tokens are hidden at random, by replacing them with the
+    start token. The decoder has no causal mask, and learns to predict them:
 
         loss = mean cross-entropy of the hidden tokens + 0.1 * mean cross-entropy of a learned length
 
-    With a `loss` of your own in `compile`, give `loss_weights` too, or both terms weigh 1.
+    If you pass your own `loss` to `compile`, pass `loss_weights` too, or both terms have the weight 1.
+    Outside training all tokens are hidden, so `evaluate` scores the first pass. The sizes, the other
+    options, `make_dataset` and the defaults of `compile` are those of `Transformer`.
 
-    Outside training all are hidden, so `evaluate` scores the first pass. The start token stands for a hidden
-    one. The sizes, the other options, `make_dataset` and the defaults in `compile` are `Transformer`'s.
-
-    With `length_mode="ctc"`, the decoder sees no target. A dense layer splits each encoder output into
-    `steps_per_token` inputs of the decoder, which writes a token or a blank, id 0, for each (Libovický and
-    Helcl 2018). The output is what remains once repeats are merged and blanks dropped, and
+    With `length_mode="ctc"`, the decoder does not see the target (Libovický and Helcl 2018). A dense layer
+    splits each encoder output into `steps_per_token` inputs of the decoder, which predicts a token or a
+    blank, id 0, for each. Merging repeats and dropping blanks gives the output, and
 
         loss = mean `ksl.losses.CTC` of the targets, with no label smoothing
 
     Args:
-        length_mode: "learned" classifies the length from the encoder's mean output, and decodes that many
-            steps. "fixed" decodes `max_target_length` steps and cuts at the first end token. "ctc" needs no
-            length, and makes the fewest errors where the target follows the source's order.
-        max_target_length: The most tokens in a target, its end token included.
-        steps_per_token: For "ctc", the decoder's steps for each source token, by default 2. A target needs a
-            step for each token, and one more between equal neighbours.
-        seed: Seeds the choice of hidden tokens.
+        length_mode: "learned" predicts the length from the encoder's mean output, so the cost follows the
+            longest output in the batch. "fixed" always decodes `max_target_length` steps and cuts at the
+            first end token, so a later pass can still change the length. "ctc" needs neither a length nor an
+            alignment, and makes the fewest errors where the target follows the order of the source.
+        max_target_length: The most tokens in a target, including its end token. A longer target raises an
+            error, or gives a NaN loss if it first appears inside compiled code.
+        steps_per_token: For "ctc", the number of decoder steps for each source token, by default 2. A target
+            needs a step for each token, and one more between equal neighbours. `make_dataset` warns of
+            targets that need more steps than their source provides.
+        seed: The seed for choosing the hidden tokens.
 
     Call arguments:
-        inputs: A dictionary of `encoder_token_ids` and `decoder_token_ids`: the target itself, not shifted,
-            with or without its start and end tokens. The labels for `fit` are the target again.
+        inputs: A dictionary of `encoder_token_ids` and `decoder_token_ids`. The latter is the target itself,
+            not shifted, with or without its start and end tokens. The labels for `fit` are the target too.
 
     Returns:
         A dictionary of logits. `tokens`, (batch, steps, target vocabulary), starts at the target's first
-        token, and its mask is true at the hidden ones. A learned `length` is (batch, max_target_length), and
-        its class is the number of tokens before the end. For "ctc", `tokens` has `steps_per_token` steps for
-        each step of the source, and the source's mask.
+        token, and its mask is true at the hidden tokens. A learned `length` is (batch, max_target_length),
+        and its class is the number of tokens before the end token. For "ctc", `tokens` has `steps_per_token`
+        steps for each step of the source, and the source's mask.
 
     Example:
         >>> model = ksl.models.NonAutoregressiveTransformer(9, 7, 1, 2, 8, 16, max_target_length=4)
@@ -144,30 +147,33 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         return_details: bool = False,
         **others: Any,
     ) -> Any:
-        """Mask-predict. Pass `k` of `K` redoes the `max(1, ⌊N (1 - k/K)⌋)` least likely of `N` tokens.
+        """Generates an output for each source by mask-predict (Ghazvininejad et al. 2019).
 
-        With "ctc", one pass gives the likeliest alignment, whose log-probability counts as the output's.
+        The first pass predicts all `N` tokens. After `k` of `K` passes, the next one predicts the
+        `max(1, ⌊N (1 - k/K)⌋)` least probable tokens again, given the others. With "ctc", a single pass finds
+        the most probable alignment, whose log-probability counts as that of the output.
 
         Args:
-            sources: Ids, (batch, time), or a list of ids for each row.
-            max_length: Outputs are cut or padded to this. By default, `max_target_length`.
-            num_passes: `K`. With 1, each token is chosen without sight of the others. "ctc" always makes 1.
-            num_lengths: Decode this many of the likeliest learned lengths. The best mean log-probability
-                wins, where the length's own counts as that of the end token.
-            n_best: Return this many outputs a row, on a second axis. At most `num_lengths`.
-            suppress_tokens: Ids that are never written. The end token cannot be among them.
-            batch_size: The rows that run together. By default, all.
+            sources: Ids, (batch, time), or a list of ids for each sequence.
+            max_length: Outputs are cut or padded to this length. By default, `max_target_length`.
+            num_passes: `K`. With 1, each token is chosen independently of the others. "ctc" always makes 1.
+            num_lengths: How many of the most probable learned lengths to decode. The output with the best
+                mean log-probability wins, where that of the length counts as that of the end token.
+            n_best: Return this many outputs for each source, on a second axis. At most `num_lengths`.
+            suppress_tokens: Ids that are never generated. The end token cannot be among them.
+            batch_size: The number of sources in a batch. By default, all of them.
             return_details: Return a `ksl.decoding.Generated`. Its scores are those means, before any cut.
-            **others: Refused. A prefix, bans on sequences, beams and sampling need a `Transformer`.
+            **others: These raise an error, because a prefix, bans on sequences, beam search and sampling all
+                need tokens that are generated in order.
 
         Returns:
-            Ids, (batch, max_length), through the end token, then 0. A row without an end token was cut.
+            Ids, (batch, max_length), with zeros after the end token. An output without an end token was cut.
         """
         if others := {name: value for name, value in others.items() if value is not None}:
             raise TypeError(
-                f"{type(self).__name__}.generate has no option `{next(iter(others))}`. It writes all tokens "
-                "at once, so it takes `num_passes`, `num_lengths` and `suppress_tokens`. A prefix, a ban on "
-                "sequences or repeats, beams and sampling need a model that writes in order: a `Transformer`."
+                f"{type(self).__name__}.generate has no option `{next(iter(others))}`. It generates all "
+                "tokens at once, so it takes `num_passes`, `num_lengths` and `suppress_tokens`. For a "
+                "prefix, a ban on sequences or repeats, beam search or sampling, use a `Transformer`."
             )
         width = self.max_target_length
         max_length = width if max_length is None else _checks.count("max_length", max_length)
@@ -214,8 +220,8 @@ class NonAutoregressiveTransformer(EncoderDecoder):
                 or np.delete(banned, [0, self.start_token_id, self.end_token_id]).all()
             ):
                 raise ValueError(
-                    f"`suppress_tokens` must spare the end token, {self.end_token_id}, and one ordinary "
-                    "token: this model does not choose its length token by token."
+                    f"`suppress_tokens` must allow the end token, {self.end_token_id}, and at least one "
+                    "ordinary token, because this model does not choose its length token by token."
                 )
         banned[[0, self.start_token_id]] = self.length_mode != "ctc", True
         banned[self.end_token_id] = self.length_mode != "fixed"
@@ -298,7 +304,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         return scores[:, :size] + _masks.gather_steps(scores[:, size:], offsets)
 
     def _layout(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What the decoder's steps should say, then 0; the tokens before the end; and the rows too long."""
+        """What the decoder's steps should say, then 0; the tokens before the end; and which are too long."""
         target = ops.cast(target, "int32")
         marks = np.array([0, self.start_token_id, self.end_token_id], "int32")
         real = ops.all(ops.not_equal(target[..., None], marks), axis=-1)
@@ -313,7 +319,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         return ops.cast(labels, "int32"), lengths, too_long
 
     def _draw_hidden(self, real: Tensor) -> Tensor:
-        """A count uniform on 1 to all of each row's real steps, at uniform places."""
+        """Chooses between one and all of each sequence's non-padding steps, uniformly at random."""
         rows, width = ops.shape(real)
         draws = keras.random.uniform((rows, width + 1), dtype="float32", seed=self.seed_generator)
         counts = ops.cast(draws[:, 0] * ops.sum(ops.cast(real, "float32"), axis=1), "int32") + 1
@@ -337,7 +343,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
             warnings.warn(
                 f"{short.size} of the {len(labels)} targets, the first being `targets[{short[0]}]`, need "
                 f"more than {self._steps_per_token} steps for each token of their source. The model cannot "
-                "write them, and their loss is 0. If they matter, raise `steps_per_token`.",
+                "generate them, and their loss is 0. If they matter, raise `steps_per_token`.",
                 stacklevel=3,
             )
 
@@ -347,7 +353,9 @@ class NonAutoregressiveTransformer(EncoderDecoder):
             received = getattr(y, "shape", type(y).__name__)
             raise ValueError(f"The labels must be the target's ids, (batch, time). Received: {received}.")
         if sample_weight is not None and len(sample_weight.shape) != 1:
-            raise ValueError(f"Give one sample weight a row. Received shape {tuple(sample_weight.shape)}.")
+            raise ValueError(
+                f"Give one sample weight for each sequence. Received shape {tuple(sample_weight.shape)}."
+            )
         tokens, lengths, _ = self._layout(y)
         labels = {"tokens": tokens, "length": lengths}
         weights = {

@@ -25,12 +25,12 @@ States = list[list[Tensor]]  # those of each decoder layer
 
 
 class Alignment(NamedTuple):
-    """Where a decoder looked while it wrote one target. `ksl.plots.alignment` draws it.
+    """The attention weights with which a decoder generated one target. `ksl.plots.alignment` draws them.
 
     Attributes:
-        weights: (target length, source length). The attention for each target token sums to 1.
-        source, target: The tokens, as text if there was a tokenizer and else as ids. The target's last is the
-            end token. Tokens that spell one character between them each show all of it.
+        weights: (target length, source length). The weights for each target token sum to 1.
+        source, target: The tokens, as text if a tokenizer was given, and otherwise as ids. The target ends
+            with the end token. If several tokens share the bytes of one character, each shows the character.
     """
 
     weights: np.ndarray
@@ -40,7 +40,7 @@ class Alignment(NamedTuple):
 
 @register
 class RecurrentSeq2Seq(Seq2Seq):
-    """A bidirectional LSTM reads the source, and an LSTM writes the target while it attends to that reading:
+    """A bidirectional LSTM encodes the source, and an LSTM with attention generates the target:
 
         memory = norm(x + BRNN(x)), for x = embed(source)          embed(ids) = dropout(√hidden_dim E[ids])
         h[t] = LSTM(embed(target)[t], r[t-1], h[t-1])              r[t] = Σ softmax(score[t])[j] memory[j]
@@ -49,31 +49,35 @@ class RecurrentSeq2Seq(Seq2Seq):
         score[t, j] = v · tanh(h[t] W_q + memory[j] W_k + b_k)     "additive" (Bahdanau et al. 2015)
         score[t, j] = h[t] · memory[j] W_k / √hidden_dim           "dot" (Luong et al. 2015)
 
-    Each decoder layer starts from the final states of the encoder layer at its level. Further layers add to
-    what the one below gives: `x + BRNN(x)` in the encoder, and `h + LSTM([h, r])` in the decoder.
+    The second is Luong's "general" score, with a scale.
 
-    It takes the inputs of `Transformer`, and has the same methods. Id 0 is padding on both sides.
-    `compile()` supplies whatever you leave out: cross-entropy with label smoothing over the tokens that are
-    not padding, their accuracy, and Adam with clipped gradients on a `TransformerSchedule` that warms up
-    for 400 steps.
+    Each decoder layer starts from the final states of the encoder layer at its level. Further layers have
+    residual connections, `x + BRNN(x)` in the encoder and `h + LSTM([h, r])` in the decoder.
+
+    It takes the inputs of `Transformer`, and has the same methods. Id 0 is padding in sources and targets.
+    For any argument that you leave out, `compile()` supplies cross-entropy with label smoothing, accuracy,
+    and Adam with clipped gradients on a `TransformerSchedule` that warms up for 400 steps. Padding counts in
+    neither loss nor accuracy.
 
     Args:
-        source_vocabulary_size, target_vocabulary_size: The number of ids on each side.
-        num_layers: The layers in the encoder, and in the decoder.
+        source_vocabulary_size, target_vocabulary_size: The number of ids in each vocabulary.
+        num_layers: The number of layers in the encoder, and in the decoder.
         hidden_dim: The width of the embeddings and of the decoder. Each direction of the encoder has half.
-        attention: "additive", "dot", or None for a decoder that has only its first states from the source.
+        attention: "additive", "dot" or None. With None, the decoder gets only the encoder's final states,
+            which suits short sources at best.
         start_token_id, end_token_id: The target ids that begin and end an output.
-        tie_embeddings: "target" scores tokens with the decoder's embedding table. "all" gives that table to
-            the encoder too, and needs one vocabulary. None keeps three matrices.
-        dropout: The share to drop of the embeddings and of what each layer passes on.
-        label_smoothing: For the default loss.
+        tie_embeddings: With "target", the decoder's embedding table also computes the logits. With "all",
+            the encoder shares it too, which needs one vocabulary. None keeps three matrices.
+        dropout: The fraction to drop from the embeddings and from each layer's outputs.
+        label_smoothing: The label smoothing of the default loss.
 
     Call arguments:
         inputs: A dictionary of `encoder_token_ids`, (batch, source time), and `decoder_token_ids`,
-            (batch, time): the start token, then the target. The labels are the target, then the end token.
+            (batch, time), which holds the start token followed by the target. The labels for `fit` are the
+            target followed by the end token.
 
     Returns:
-        The next token's logits, (batch, time, target vocabulary), with zeros and a mask at padding.
+        The next token's logits, (batch, time, target vocabulary). They are zero and masked at padding.
 
     Example:
         >>> model = ksl.models.RecurrentSeq2Seq(9, 7, num_layers=1, hidden_dim=8)
@@ -162,16 +166,16 @@ class RecurrentSeq2Seq(Seq2Seq):
         return _masks.attach(_masks.zero_padding(logits, mask), mask)
 
     def generate(self, sources: Any, *, max_length: int, **options: Any) -> Any:
-        """Decodes greedily, or by beam search or sampling if the options ask for it.
+        """Generates an output for each source, by greedy search, beam search or sampling.
 
         Args:
-            sources: Ids, (batch, time), or a list of ids for each source. An empty one gives what the decoder
-                writes with nothing to attend to.
-            max_length: The most tokens in an output, the end token included.
-            **options: Those of a `ksl.decoding.Search`'s call, as for `Transformer.generate`.
+            sources: Ids, (batch, time), or a list of ids for each sequence. An empty source gives what the
+                decoder generates with nothing to attend to.
+            max_length: The most tokens in an output, including the end token.
+            **options: The options of calling a `ksl.decoding.Search`, as for `Transformer.generate`.
 
         Returns:
-            Ids, (batch, max_length): those after the start token, through the end token, then 0. An output
+            Ids, (batch, max_length), without the start token and with zeros after the end token. An output
             without an end token was cut at `max_length`.
         """
         return self._search(self._sources(sources), max_length=max_length, **options)
@@ -179,10 +183,10 @@ class RecurrentSeq2Seq(Seq2Seq):
     def align(
         self, sources: Iterable[Any], targets: Iterable[Any], tokenizer: Tokenizer | None = None
     ) -> Any:
-        """The attention weights with which the model would write each target, such as its own output.
+        """Returns the attention weights with which the model would generate each of the given targets.
 
         Args:
-            sources, targets, tokenizer: As for `make_dataset`. Two lone strings give a lone result.
+            sources, targets, tokenizer: As for `make_dataset`. Two single strings give a single result.
 
         Returns:
             An `Alignment` for each pair, in order and without padding.
@@ -195,7 +199,7 @@ class RecurrentSeq2Seq(Seq2Seq):
         """
         if not self.attention:
             raise ValueError(
-                "This model has `attention=None`, so it aligns nothing. Use 'additive' or 'dot'."
+                "This model has `attention=None`, so it has no alignment. Train one with 'additive' or 'dot'."
             )
         if isinstance(sources, str) and isinstance(targets, str):
             return self.align([sources], [targets], tokenizer)[0]

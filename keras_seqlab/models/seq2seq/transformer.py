@@ -14,34 +14,40 @@ from keras_seqlab.models.seq2seq.common import TARGET
 
 @register
 class Transformer(EncoderDecoder):
-    """An encoder and a causal decoder:
+    """The Transformer of Vaswani et al. (2017), with an encoder and a causal decoder:
 
         embed(ids) = dropout(√hidden_dim E[ids] + sinusoids)
         memory = encoder_blocks(embed(source))
         logits = dense(decoder_blocks(embed(target), memory))
 
-    `compile()` supplies whatever you leave out of the paper's recipe: cross-entropy with label smoothing over
-    the tokens that are not padding, their accuracy, and Adam (0.9, 0.98, 1e-9) on `TransformerSchedule`.
-    `make_dataset` makes batches from lists of ids, and `generate` decodes. Id 0 is padding on both sides.
-    For strings, make the model with `from_tokenizer`, and call `translate`.
+    `make_dataset` makes batches from lists of ids, and `generate` decodes. Id 0 is padding in sources and
+    targets. To work with strings, make the model with `from_tokenizer` and call `translate`.
+
+    The defaults follow the paper, with post-norm blocks and dropout 0.1. For any argument that you leave
+    out, `compile()` supplies cross-entropy with label smoothing, accuracy, and Adam (0.9, 0.98, 1e-9) on a
+    `TransformerSchedule` that warms up for 4,000 steps. Padding counts in neither loss nor accuracy. For a
+    short run, pass `normalize_first=True` and use `ksl.optimizers.bert_optimizer(..., muon=True)`, which
+    learned faster than Adam in `examples/pronounce.py`.
 
     Args:
-        source_vocabulary_size, target_vocabulary_size: The number of ids on each side.
-        num_layers: The blocks in the encoder, and in the decoder unless `num_decoder_layers` is given.
-        num_heads, hidden_dim, intermediate_dim: The heads, width and inner width of each block.
+        source_vocabulary_size, target_vocabulary_size: The number of ids in each vocabulary.
+        num_layers: The number of blocks in the encoder, and by default in the decoder.
+        num_heads, hidden_dim, intermediate_dim: The heads, width and feed-forward width of each block.
+        num_decoder_layers: The number of blocks in the decoder. Fewer make each generated token cheaper.
         start_token_id, end_token_id: The target ids that begin and end an output.
-        tie_embeddings: "target" scores tokens with the decoder's embedding table. "all" gives that table to
-            the encoder too, as in the paper, and needs one vocabulary. None keeps three matrices.
+        tie_embeddings: With "target", the decoder's embedding table also computes the logits. With "all",
+            the encoder shares it too, as in the paper, which needs one vocabulary. None keeps three matrices.
         dropout, attention_dropout, activation, layer_norm_epsilon, normalize_first: As in
             `TransformerEncoder`. With `normalize_first`, each stack ends in a layer norm.
-        label_smoothing: For the default loss.
+        label_smoothing: The label smoothing of the default loss.
 
     Call arguments:
         inputs: A dictionary of `encoder_token_ids`, (batch, source time), and `decoder_token_ids`,
-            (batch, time): the start token, then the target. The labels are the target, then the end token.
+            (batch, time), which holds the start token followed by the target. The labels for `fit` are the
+            target followed by the end token.
 
     Returns:
-        The next token's logits, (batch, time, target vocabulary), with zeros and a mask at padding.
+        The next token's logits, (batch, time, target vocabulary). They are zero and masked at padding.
 
     Example:
         >>> model = ksl.models.Transformer(9, 7, num_layers=1, num_heads=2, hidden_dim=8, intermediate_dim=16)
@@ -63,20 +69,28 @@ class Transformer(EncoderDecoder):
         return self._logits(self._decode(target, mask, *self._encode(source, training), training), mask)
 
     def generate(self, sources: Any, *, max_length: int, use_cache: bool = True, **options: Any) -> Any:
-        """Decodes greedily, or by beam search or sampling if the options ask for it.
+        """Generates an output for each source, by greedy search, beam search or sampling.
+
+        On JAX and TensorFlow the search is compiled, as `ksl.decoding.Search` describes. To keep the number
+        of shapes small, the source length and `max_length` are rounded up to a power of 2, from 16. So is the
+        batch size, from 8 up to `batch_size`, except that a single sequence runs alone.
+
+        On PyTorch, the operations of the first step are recorded and then replayed without Keras's Python
+        code. Only the flag that says whether to continue is read from the device for each token. A model
+        with your own hook or activation runs its Python code and checks at every step, which is slower.
 
         Args:
-            sources: Ids, (batch, time), or a list of ids for each row. An empty row gives what the decoder
-                writes with nothing to attend to.
-            max_length: The most tokens in an output, the end token included.
-            use_cache: Keep each step's keys and values. Without them the result is the same, but slower.
-            **options: Those of a `ksl.decoding.Search`'s call. For beam search, `num_beams`, `n_best` and
-                `length_penalty`; for sampling, `temperature`, `top_k`, `top_p` and `seed`; to constrain the
-                output, `prefix`, `suppress_tokens`, `bad_words_ids` and `no_repeat_ngram_size`; and
-                `batch_size` and `return_details`.
+            sources: Ids, (batch, time), or a list of ids for each sequence. Padding may be anywhere. An empty
+                source gives what the decoder generates with nothing to attend to.
+            max_length: The most tokens in an output, including the end token.
+            use_cache: Whether to keep each step's keys and values. The result is the same, but comes faster.
+            **options: The options of calling a `ksl.decoding.Search`. Beam search takes `num_beams`, `n_best`
+                and `length_penalty`. Sampling takes `temperature`, `top_k`, `top_p` and `seed`. The
+                constraints are `prefix`, `suppress_tokens`, `bad_words_ids` and `no_repeat_ngram_size`. There
+                are also `batch_size` and `return_details`.
 
         Returns:
-            Ids, (batch, max_length): those after the start token, through the end token, then 0. A row
+            Ids, (batch, max_length), without the start token and with zeros after the end token. An output
             without an end token was cut at `max_length`.
         """
         search = self._cached if use_cache else self._uncached

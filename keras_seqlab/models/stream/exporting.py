@@ -49,7 +49,10 @@ def _step(plan: Plan, states: Named, batch_size: int) -> tuple[Callable[[Named],
     for name, slot in zip(inputs, plan.graph.inputs, strict=True):
         later = (1, *slot.shape[2:]) if plan.is_sequence(slot) else slot.shape[1:]
         if None in later:
-            raise ValueError(f"An exported step has fixed sizes, and the input '{name}' has {slot.shape}.")
+            raise ValueError(
+                f"An exported step has fixed sizes, but the input '{name}' has the shape {slot.shape}. In "
+                "its `keras.Input`, fix every size except those of the batch and time axes."
+            )
         specs[name] = keras.InputSpec(slot.dtype, (batch_size, *later))
     places = tree.flatten_with_path(plan.graph.pack_outputs(plan.graph.outputs))
     outputs = [

@@ -1,4 +1,4 @@
-"""A model as a pure function of a chunk and a state, or else the reason why it is none.
+"""A model as a pure function of a chunk and a state, or else the reason why it cannot be one.
 
 A tensor is fixed, or a summary of the sequence so far, or a sequence. A sequence has a clock: the windows
 that lie between it and the model's inputs. Sequences with one clock get their steps at the same moments.
@@ -153,9 +153,7 @@ class Plan:
         if fault := _stepwise.fault_of_direction(layer):
             _refuse(fault, "Train a model whose recurrent layers read forwards only.")
         if Whole.SO_FAR in kinds:
-            _refuse(
-                f"{described(layer)} gives each step a summary of all steps, those still to come included"
-            )
+            _refuse(f"{described(layer)} gives each step a summary of all time steps, including future ones")
         if len({kind.clock for kind in sequences}) > 1:
             _refuse(
                 f"{described(layer)} joins sequences whose steps become known at different moments",
@@ -277,7 +275,7 @@ class Plan:
                 _refuse(f"{described(layer)} is listed in `per_step`, but does not treat each step alone")
         elif isinstance(layer, _ATTENTION):
             _refuse(
-                f"{described(layer)} attends to steps that are still to come, or to a past without a limit"
+                f"{described(layer)} attends to future time steps, or to an unlimited number of past ones"
             )
         elif isinstance(layer, CRF):
             _refuse(f"{described(layer)} scores whole sequences", "Stream the layers before it.")
@@ -291,7 +289,7 @@ class Plan:
         elif any(slot.shape[1:2] != (1,) for slot in call.inputs if not self.is_sequence(slot)):
             _refuse(
                 f"{described(layer)} joins the sequence with a tensor that has a length of its own",
-                "Give that one the shape (batch, 1, features).",
+                "Give that tensor the shape (batch, 1, features).",
             )
         _check_stateless(layer)
 
@@ -372,7 +370,7 @@ def _window_of(layer: Any, front: int) -> Window:
     span = masked.span_of(layer)
     if layer.padding == "same" and span > 1:
         _refuse(
-            f"{described(layer)} has `padding='same'`, so it reads steps that are still to come",
+            f"{described(layer)} has `padding='same'`, so it reads future time steps",
             "Train it with 'causal' or 'valid'.",
         )
     return Window(span, layer.strides[0], front + (span - 1 if layer.padding == "causal" else 0))

@@ -20,22 +20,39 @@ _PLANNING = threading.Lock()
 
 
 class Stream:
-    """Runs a one-way model on a sequence that comes in chunks of any size:
+    """Runs a unidirectional model on a sequence that arrives in chunks of any size:
 
         concatenate([stream(x[:, :a]), stream(x[:, a:b]), stream(x[:, b:]), stream.finish()], 1) = model(x)
 
-    It carries recurrent states, the history of convolutions and poolings, and the steps that `Subsample` has
-    left over. An output without a time axis, such as a classifier's, is that of the sequence so far. A layer
-    that looks ahead is refused by name.
+    An output without a time axis, such as a classifier's, describes the sequence so far. A layer that needs
+    later time steps raises an error that names it. The other layers work as follows:
 
-    Streams are independent of one another and leave the model as it is, so a server can hold one for each
-    client, on any threads. Those of one model share their compiled code, and use its current weights. Other
-    changes, such as quantizing or adapting a `Normalization`, count once all sequences are finished or reset.
+    - Recurrent layers carry their states from chunk to chunk, so they need no `stateful=True`.
+    - Convolutions and poolings carry their last time steps, and give an output when its window is full. They
+      may have "causal" or "valid" padding, any stride and dilation, a `Masked` wrapper, and a
+      `ZeroPadding1D((n, 0))` before them.
+    - `Subsample` holds an unfinished window until the next chunk or `finish()`.
+    - Positional encodings continue counting.
+    - 1-D global poolings and `x[:, -1]` summarize the sequence so far.
+    - `Dense`, `Embedding`, `Masking`, `Standardize`, normalization, dropout, activations, merges, arithmetic,
+      `TimeDistributed` and a `Reshape` of each time step need no state.
+    - Nested models and `WeightNoise` are opened, and their layers follow these rules.
+
+    Branches that shorten the sequence can be joined only if their windows end at the same time steps, under
+    the same mask. A layer that shortens a masked sequence puts padding at the end of the whole output, and a
+    stream leaves that padding out. A later layer that ignores masks, such as `GlobalMaxPooling1D`, therefore
+    reads it in `predict` but not in a stream. Wrap such a layer in `Masked` before training, and both agree.
+
+    Streams are independent of one another and do not change the model, so a server can hold one for each
+    client, on any threads. The streams of one model share their compiled code and use its current weights.
+    Other changes, such as quantizing or adapting a `Normalization`, take effect once all sequences are
+    finished or reset. On TensorFlow and JAX a chunk is padded to a power of 2, and the first chunk of each
+    such length and batch size takes a moment to compile.
 
     Args:
-        model: A Sequential or Functional model. Its batch size and length need not be free.
-        per_step: Layers of your own, such as a `Lambda`, of which you promise that they treat each step of
-            each sequence alone. They are tried once on random numbers.
+        model: A Sequential or Functional model. It may have a fixed batch size and length.
+        per_step: Your own layers, such as a `Lambda`, that treat each time step of each sequence alone. They
+            are tested once on random numbers.
 
     Example:
         >>> gru = ksl.layers.GRU(8, return_sequences=True)
@@ -52,17 +69,19 @@ class Stream:
         self._latest = [_no_steps(slot, self._plan.is_sequence(slot)) for slot in self._plan.graph.inputs]
 
     def __call__(self, chunk: Nested, mask: Tensor | None = None) -> Nested:
-        """Reads the next steps, and returns the outputs that they complete.
+        """Reads the next time steps, and returns the outputs that they complete.
 
         Args:
-            chunk: (batch, time, ...), nested as the model's inputs. The first chunk sets the batch size. An
-                input without a time axis, such as an initial state, comes whole with every chunk.
-            mask: (batch, time), false where a sequence has no step, as when another one's chunk is longer.
-                Every layer skips those. By default, the mask that comes with a tensor or a masked array.
+            chunk: (batch, time, ...), nested like the model's inputs. The first chunk sets the batch size.
+                Pass an input without a time axis, such as an initial state, in full with every chunk.
+            mask: (batch, time), false where a sequence has no time step, as when another sequence's chunk is
+                longer. Every layer skips those. By default, the mask of the tensor or masked array.
 
         Returns:
-            NumPy arrays, nested as the model's outputs. A sequence is (batch, new steps, ...), and may have
-            no steps. If it holds padding it is a `numpy.ma.MaskedArray`, which the decoders understand.
+            NumPy arrays, nested like the model's outputs. A sequence is (batch, new steps, ...), and may have
+            no steps. If it holds padding, from `mask` or a `Masking` layer, it is a `numpy.ma.MaskedArray`,
+            whose mask the decoders read. Join those with `np.ma.concatenate`, because `np.concatenate` drops
+            the mask.
         """
         if self._state is None:
             self._plan = self._current_plan()
@@ -75,10 +94,11 @@ class Stream:
         return outputs
 
     def finish(self, rows: Any = None) -> Nested:
-        """Ends the sequences: returns the outputs that were held back, as a call does, and resets them.
+        """Ends the sequences and resets them. Returns the outputs that were held back, as a call does.
 
         Args:
-            rows: The places in the batch of those that end, or a boolean for each place. By default, all.
+            rows: The batch indices of the sequences that end, or a boolean for each sequence. By default, all
+                of them end.
         """
         rows = None if self._state is None else rows  # before the first chunk, the batch size is still open
         final = self._chosen(rows)
@@ -88,10 +108,10 @@ class Stream:
         return outputs
 
     def reset(self, rows: Any = None) -> None:
-        """Forgets the sequences, and whatever they have left over. After all, the batch size may change.
+        """Discards the sequences and any outputs held back. After resetting all, the batch size may change.
 
         Args:
-            rows: As in `finish`.
+            rows: The sequences to reset, as in `finish`.
         """
         if rows is None:
             self._state = None
@@ -101,23 +121,26 @@ class Stream:
     def export(
         self, path: PathLike, format: str | None = None, *, quantize: str | None = None, batch_size: int = 1
     ) -> None:
-        """Writes one step of the stream for ONNX Runtime or LiteRT. It needs the TensorFlow backend.
+        """Writes one time step of the stream for ONNX Runtime or LiteRT. It needs the TensorFlow backend.
 
         The file takes the model's inputs by name, each sequence as (batch_size, 1, ...), and each state, such
         as `lstm_hidden`. It returns `output`, or the keys of the model's dictionary, and each next state,
-        such as `next_lstm_hidden`. All states start at zero: ONNX lists them in the metadata `initial_state`,
-        and LiteRT returns them from a signature of that name, beside the signature `step`.
+        such as `next_lstm_hidden`.
 
-        An output that does not come at every step has a flag, such as `output_ready`. With `Subsample`, two
-        more inputs hold a boolean for each sequence: `is_present`, whether it has a step, and `is_final`,
-        whether it ends here, as in `finish`.
+        All states start at zero, even for a layer with a learned initial state. ONNX lists their names,
+        shapes and values in the metadata `initial_state`. LiteRT returns them from a signature of that name,
+        beside the signature `step`. A model without any state has only LiteRT's default signature.
+
+        If a layer shortens the sequence, a flag such as `output_ready` says whether a call completed an
+        output. With `Subsample`, two more inputs hold a boolean for each sequence. `is_present` says that the
+        call holds a time step, and `is_final` ends and resets the sequence, as `finish` does.
 
         Args:
             path: The file to write.
-            format: "onnx", which needs the extra `keras-seqlab[onnx]`, or "litert", which uses built-in
-                operators only. By default, that of the suffix `.onnx` or `.tflite`.
+            format: "onnx", which needs the extra `keras-seqlab[onnx]`, or "litert", which uses only built-in
+                operators. By default, the suffix `.onnx` or `.tflite` decides.
             quantize: "int8" stores the matrices as 8-bit integers. Inputs, outputs and states do not change.
-            batch_size: The number of sequences that a step takes.
+            batch_size: The number of sequences that a call takes.
         """
         exporting.export(self._current_plan(), path, format, quantize, batch_size)
 
@@ -128,7 +151,7 @@ class Stream:
             return given
         if given.size and (given.dtype.kind not in "iu" or not (-size <= given.min() <= given.max() < size)):
             raise ValueError(
-                f"`rows` must hold places in the batch of {size}, or a boolean for each. "
+                f"`rows` must hold indices in the batch of {size}, or a boolean for each. "
                 f"Received: rows={rows!r}"
             )
         return np.isin(np.arange(size), given % size)
@@ -155,13 +178,13 @@ class Stream:
         if self._state is not None and len(inputs[0]) != len(self._latest[0]):
             raise ValueError(
                 f"This stream carries a batch of {len(self._latest[0])} sequences. Received "
-                f"{len(inputs[0])}. Mark the idle ones by `mask`, or call `finish` or `reset` first."
+                f"{len(inputs[0])}. Mark idle sequences with `mask`, or call `finish` or `reset` first."
             )
         present = np.ones(sizes.pop(), bool)
         for real in masks if mask is None else [_host.array("mask", mask)]:
             if real is not None and real.shape != present.shape:
                 raise ValueError(
-                    f"`mask` needs the shape (batch, time), here {present.shape}, and is true at real steps. "
+                    f"`mask` needs the shape (batch, time), here {present.shape}, and is false at padding. "
                     f"Received shape {real.shape}."
                 )
             present = present if real is None else present & real.astype(bool)
@@ -205,7 +228,8 @@ def _plan_for(model: keras.Model, per_step: Collection[keras.Layer]) -> Plan:
     if graph is None:
         raise ValueError(
             "`model` must be a Sequential or Functional model that begins with a `keras.Input`, since a "
-            f"stream has to see its layers. Call a subclassed model's layers on one. Received: {model!r}"
+            "stream has to see its layers. For a subclassed model, call its layers on a `keras.Input` to "
+            f"build a Functional one. Received: {model!r}"
         )
     if not isinstance(per_step, Collection) or not all(isinstance(each, keras.Layer) for each in per_step):
         raise ValueError(f"`per_step` must be a list of layers. Received: per_step={per_step!r}")
@@ -237,7 +261,7 @@ def _checked(x: np.ndarray, slot: Slot, is_sequence: bool) -> np.ndarray:
     if x.ndim != slot.rank or not fits or not len(x):
         raise ValueError(
             f"The stream needs an input of shape ({', '.join(map(str, ('batch', *later)))}). Received shape "
-            f"{x.shape}. A single sequence and a single step keep their axes, with the size 1."
+            f"{x.shape}. Keep the batch and time axes, even if their size is 1."
         )
     return x.astype(slot.dtype, copy=False)
 
