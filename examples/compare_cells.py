@@ -52,7 +52,7 @@ parser.add_argument(
     help='a JSON file whose "train", "valid" and "test" each hold a list of pieces of music;\n'
     "a piece is a list of chords, and a chord is a list of MIDI note numbers",
 )
-parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
+parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS), help="the cells to train")
 parser.add_argument("--weights", type=int, default=100_000, help="the most weights that a model may have")
 parser.add_argument("--epochs", type=int, default=50)
 parser.add_argument("--learning-rate", type=float, default=1e-2)
@@ -61,7 +61,7 @@ parser.add_argument("--weight-decay", type=float, default=0.1)
 parser.add_argument("--recurrent-dropout", type=float, default=0.3)
 parser.add_argument("--output-dropout", type=float, default=0.3)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--plot", type=Path, default=Path("output/compare_cells.png"))
+parser.add_argument("--plot", type=Path, default=Path("output/compare_cells.png"), help="the plot's file")
 args = parser.parse_args()
 if min(args.weights, args.epochs) < 1:
     parser.error("--weights and --epochs must each be at least 1.")

@@ -25,9 +25,9 @@ _EDGE, _FIRST_CHARACTER = 2, 3
 class Vocabulary:
     """Gives ids to the words of a training text and to their characters. Id 0 is padding.
 
-    A word that was not in the text gets the id of its lower-case form, if that was. Otherwise it gets one of
-    two ids for unknown words, depending on whether it begins with a capital. Words are normalized to Unicode
-    NFC, so it does not matter how an accent is encoded.
+    A word that was not in the text is looked up again in lower case. If that fails too, it gets one of two
+    ids for unknown words, depending on whether it begins with a capital. Words are normalized to Unicode NFC,
+    so it does not matter how an accent is encoded.
 
     Args:
         sentences: Lists of words. The same sentences always give the same ids.

@@ -32,7 +32,7 @@ def ctc_align(
     """The frames of each label in the most probable alignment that spells `label_ids`.
 
     Viterbi's algorithm finds the exact maximum of `∏ p(path[t] | frame t)` over those alignments. Its time
-    grows with the number of frames times the number of labels, which may be at most 20,000,000,000.
+    grows with the number of frames times the number of labels. That product may be at most 20,000,000,000.
 
     Args:
         logits: (batch, frames, classes), or a list of unpadded sequences.

@@ -113,8 +113,8 @@ def allowed_transitions(labels: Sequence[str]) -> np.ndarray:
     The scheme is recognized from the tags, which are spelled as for `ksl.metrics.entities`:
 
     - In BIO, `I-x` may follow only `B-x` or `I-x`.
-    - In a scheme with E tags, such as BIOES, the same holds for `E-x`, and `I-x` cannot end an entity. If
-      there is no S tag, a B tag alone is an entity of one word.
+    - In a scheme with E tags, such as BIOES, the same holds for `E-x`, and no other tag may follow `B-x` or
+      `I-x`. The exception is a scheme without S tags, in which a B tag alone is an entity of one word.
     - With E tags but no B tag, the scheme is IOE2, in which an entity may begin with any tag and ends with E.
 
     A list of tags does not show whether the data uses IOB1 or IOE1, so those get the rules of BIO and IOE2.

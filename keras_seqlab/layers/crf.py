@@ -21,7 +21,7 @@ class CRF(keras.Layer):
 
         out[t, i, j] = A[i, j] + scores[t, j]
 
-    Padding is skipped wherever it stands, and its outputs are zeros. At a sequence's first step, the start
+    Padding is skipped wherever it is, and its outputs are zeros. At a sequence's first step, the start
     scores replace every row of `A`, and at its last step the end scores are added. The output thus holds all
     that `ksl.losses.CRF` and `ksl.decoding.viterbi` need. It is float32 under mixed precision. The weights
     are `transitions`, which is `A[from, to]`, then `start` and `end`.

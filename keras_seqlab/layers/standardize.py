@@ -17,9 +17,9 @@ from keras_seqlab.layers import _remat
 class Standardize(keras.Layer):
     """Standardizes each feature, `y = (x - mean) / deviation`, and outputs zeros at padding.
 
-    Call `adapt` to measure the mean and the standard deviation, which are 0 and 1 until then. Unlike
-    `keras.layers.Normalization`, it does not count padding. Both are non-trainable weights of shape
-    (features,), so they are saved with the model.
+    Call `adapt` to measure the mean and the standard deviation, which are 0 and 1 until then. Both are
+    non-trainable weights of shape (features,), so they are saved with the model. Unlike the `adapt` of
+    `keras.layers.Normalization`, this one does not count padding.
 
     Call arguments:
         sequences: (batch, time, features).

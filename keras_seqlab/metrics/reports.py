@@ -116,14 +116,14 @@ def entities(tags: Iterable[str]) -> list[tuple[str, int, int]]:
     way as this function:
 
     - The scheme may be BIO, IOB1, IOE, BIOS, BIOES, BILOU, BMES, BMEO or BMEWO.
-    - A tag has a role, such as B for "begins", and a type. It may be spelled `B-PER`, `B_PER`, `B:PER`,
-      `b-PER`, `PER_B` or `PER-B`, or be the role alone.
+    - A tag has a position marker, such as B for "begins", and an entity type. It may be spelled `B-PER`,
+      `B_PER`, `B:PER`, `b-PER`, `PER_B` or `PER-B`, or be the marker alone.
     - A word outside any entity has the tag `O` or `o`, or `-` in a set of tags that has neither.
     - As in conlleval, the CoNLL scoring script, an I tag that continues no entity begins one.
 
-    In one set of tags, the role must always come first or always come last. A mix raises an error, and so
+    In one set of tags, the marker must always come first or always come last. A mix raises an error, and so
     does an ambiguous spelling: `U_S` with no other tag to show the order, `W` together with `S`, or `-`
-    together with `O`. A lone `B-I` is read with the role first, and gives a warning.
+    together with `O`. A lone `B-I` is read with the marker first, and gives a warning.
 
     Example:
         >>> ksl.metrics.entities(["B-person", "I-person", "O", "I-place"])

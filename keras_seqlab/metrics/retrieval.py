@@ -56,8 +56,8 @@ def _queries(references: Iterable[Any], predictions: Sequences, k: int | None) -
     rankings = items_of("predictions", predictions)
     if not all(isinstance(row, Iterable) and not isinstance(row, str | Set | Mapping) for row in rankings):
         raise TypeError(
-            "`predictions` must hold a list of ids for each query, the best first. Put a lone id in a list, "
-            "and sort a dictionary's keys by their scores."
+            "`predictions` must hold a list of ids for each query, the best first. Put a single id in a "
+            "list, and sort a dictionary's keys by their scores."
         )
     pairs = paired([_listed(entry) for entry in items_of("references", references)], rankings)
     for index, pair in enumerate(pairs):

@@ -63,7 +63,7 @@ def stochastic_meta_descent(
             larger loss. With 0, the method is plain gradient descent.
         trace_decay: How much of the trace is kept at each step, from 0 to 1.
         curvature: `"gauss_newton"` or `"hessian"`. The Gauss-Newton matrix has no negative curvature for a
-            convex loss. It is the matrix that Schraudolph uses if the model returns logits.
+            convex loss. If the model returns logits, it is the same matrix that Schraudolph uses.
         loss, epochs, shuffle, validation_data, callbacks, verbose: As for `fit` and `lbfgs`.
 
     Returns:

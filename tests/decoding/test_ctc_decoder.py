@@ -358,7 +358,7 @@ def test_bad_arguments_are_named(labels, options, message):
     [
         ("a\nab\n", "no line '.1-grams:'"),
         (arpa()[:80], "ends among the 1-grams"),
-        (arpa()[:-30], "no whole n-gram model"),
+        (arpa()[:-30], "not a complete n-gram model"),
         (arpa(case=lambda word: f"{word}я"), "spell no word of `language_model`"),
     ],
 )

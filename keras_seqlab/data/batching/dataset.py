@@ -100,7 +100,7 @@ class BucketedDataset(keras.utils.PyDataset):
         self._keeps_order = y is None or not shuffle
         if y is None and (sample_weight is not None or class_weight is not None):
             raise ValueError(
-                "`sample_weight` and `class_weight` weigh the targets, but there is no `y`. Pass it too."
+                "`sample_weight` and `class_weight` apply to the targets, but there is no `y`. Pass it too."
             )
         if y is not None and self.labels is not None:
             y = _buckets.label_ids(y, self.labels)

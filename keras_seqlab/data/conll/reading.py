@@ -246,7 +246,7 @@ def _check_columns(
     _check_width(path, rows, width)
     if width > 1 and all(re.fullmatch('".*"', column) for _, columns in rows for column in columns):
         raise ValueError(
-            f"'{path}', line {rows[0][0]}: the columns stand in quotes, which would count as part of "
+            f"'{path}', line {rows[0][0]}: the columns are in quotes, which would count as part of "
             "each word and tag. Save the file without quoting."
         )
     wanted = [word_column] if tag_column is None else [word_column, tag_column]

@@ -42,7 +42,7 @@ class NGrams:
                 r"(?s).* threw \w+( because `.*?'+)?\. (.*)\)$", r"\2", str(error)
             )  # without C++'s
             raise ValueError(
-                f"'{path}' is no whole n-gram model in UTF-8 ARPA or KenLM's binary format: {cause}"
+                f"'{path}' is not a complete n-gram model in UTF-8 ARPA or KenLM's binary format: {cause}"
             ) from None
         self._new_state = _kenlm().State
 

@@ -61,7 +61,8 @@ def _mask_for_each(owner: str, context: Nested, masks: Nested) -> list[Tensor | 
     if _paths(masks) != _paths(context):
         raise ValueError(
             f"`context_mask` of {owner} must be nested like its `context`, of shapes {shapes_of(context)}, "
-            "with None for a tensor that has no mask. A single mask needs all to be (batch, steps, ...)."
+            "with None for a tensor that has no mask. A single mask works only if every tensor has the shape "
+            "(batch, steps, ...)."
         )
     return tree.flatten(masks)
 
