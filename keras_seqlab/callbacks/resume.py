@@ -277,8 +277,9 @@ class Resume(keras.callbacks.Callback):
             saved.arrays = {name: array for name, array in saved.arrays.items() if "metrics/" not in name}
         for part in ("optimizer", "loss", "metrics", "machinery"):
             if found[part]:
+                changed = "backend or number of workers" if part == "machinery" else part  # a stored key
                 warnings.warn(
-                    f"The run in '{self.folder}' continues with a change of {part}: {found[part]}.",
+                    f"The run in '{self.folder}' continues with a change of {changed}: {found[part]}.",
                     stacklevel=2,
                 )
 

@@ -334,7 +334,7 @@ def rows_of_several_lengths(folder, *callbacks):
     return [weight.item() for weight in model.get_weights()], data
 
 
-@pytest.mark.filterwarnings("ignore:.*change of machinery")
+@pytest.mark.filterwarnings("ignore:.*change of backend")
 def test_an_unshuffled_run_of_the_first_release_keeps_its_order_through_later_saves(tmp_path):
     """Release 0.1.0 wrote the file before the second step, and gave these weights when it ran unbroken."""
     unbroken = pytest.approx([1.0655851364135742, -0.09727327525615692], abs=1e-5)

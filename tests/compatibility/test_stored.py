@@ -112,7 +112,7 @@ def test_a_vocabulary(path):
 
 
 @each("*run")
-@pytest.mark.filterwarnings("ignore:.*change of machinery")  # it was begun on one of the backends
+@pytest.mark.filterwarnings("ignore:.*change of backend")  # it was begun on one of the backends
 def test_a_run_goes_on(path, tmp_path, capsys):
     assert_results(objects.RUNS[path.name](folder=shutil.copytree(path, tmp_path / "run")), path)
     assert "at epoch 1, after step 1" in capsys.readouterr().out
