@@ -1,4 +1,4 @@
-"""From raw text to batches, in NumPy on the host."""
+"""Corpora, tokenizers and datasets. They turn raw data into batches of NumPy arrays, on any backend."""
 
 from keras_seqlab.data.batching.dataset import BucketedDataset
 from keras_seqlab.data.conll.reading import TaggedText, read_conll, read_conllu

@@ -105,7 +105,7 @@ def _changed(thing: Any, given: Any, **changes: Any) -> Any:
 def _warn_of_probabilities(name: str) -> None:
     warnings.warn(
         f"`{name}` expects probabilities, but this model returns logits, so its result will be "
-        "wrong. Wrap it so that it sees their softmax or sigmoid. To score labels, "
-        "`ksl.metrics` has functions of the predictions.",
+        "wrong. Wrap it so that it sees their softmax or sigmoid, or score the predicted labels "
+        "with a function from `ksl.metrics`.",
         stacklevel=2,
     )

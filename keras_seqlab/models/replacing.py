@@ -49,8 +49,8 @@ def replace_layers(model: keras.Model) -> keras.Model:
     """
     if not _has_a_graph(model):
         raise ValueError(
-            "`model` must be a Sequential or Functional model. In a class of your own, write `ksl.layers` "
-            f"for `keras.layers` and move the weights with `set_weights`. Received: {model!r}"
+            "`model` must be a Sequential or Functional model. In a class of your own, use `ksl.layers` "
+            f"in place of `keras.layers` and move the weights with `set_weights`. Received: {model!r}"
         )
     copier = _Copier()
     copy = copier(model)
@@ -58,7 +58,8 @@ def replace_layers(model: keras.Model) -> keras.Model:
         raise ValueError(
             f"'{model.name}' has {len(model.weights)} weights, and its copy would have {len(copy.weights)}. "
             "A layer holds weights that belong to another, as with a shared cell, or has some that its "
-            "`get_config` and `build` do not make. Write `ksl.layers` for `keras.layers` in the model's code."
+            "`get_config` and `build` do not make. Use `ksl.layers` in place of `keras.layers` in the "
+            "model's code."
         )
     for note in copier.notes + differences(model, copy):
         warnings.warn(note, stacklevel=2)
@@ -144,7 +145,7 @@ class _Copier:
         except (NotImplementedError, TypeError) as error:
             raise ValueError(
                 f"The {type(layer).__name__} '{layer.name}' cannot be copied from its config. Give it a "
-                "`get_config` that returns its constructor's arguments, or write `ksl.layers` for "
+                "`get_config` that returns its constructor's arguments, or use `ksl.layers` in place of "
                 "`keras.layers` in the model's code."
             ) from error
         copy.name = layer.name

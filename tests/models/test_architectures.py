@@ -215,7 +215,7 @@ def test_a_new_model_is_written_for_transformers(tmp_path, architecture, tokeniz
     model = BertPretrainer(encoder)
     with pytest.warns(UserWarning, match="no next-sentence head") as caught:
         peer = reopen(model, tmp_path, "AutoModelForMaskedLM", tokenizer=tokenizer)
-    is_told = any("takes token 1" in str(warning.message) for warning in caught)
+    is_told = any("treats token 1" in str(warning.message) for warning in caught)
     assert is_told == (architecture == "mpnet" or (architecture == "roberta" and tokenizer is None))
     x = TOKENIZER(TEXTS, PAIRS, sequence_length=16)
     assert_close(comparable(model.predict_on_batch(x)), comparable(run_peer(peer, x)))

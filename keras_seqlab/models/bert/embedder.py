@@ -306,7 +306,7 @@ class BertEmbedder(BertTask):
         metrics = keras.tree.flatten([args[1:3], kwargs.get("metrics"), kwargs.get("weighted_metrics")])
         if (loss is None or isinstance(loss, MultipleNegativesRanking)) and any(map(pairs.is_stock, metrics)):
             raise ValueError(
-                "Keras's metrics would take the vectors for predictions of the labels, which only say which "
+                "Keras's metrics would treat the vectors as predictions of the labels, which only say which "
                 "texts belong together. Leave them out, and score a search with `ksl.metrics.recall_at_k`."
             )
         super().compile(optimizer, loss, *args, **kwargs)

@@ -216,8 +216,8 @@ class BertEncoder(Model):
     def from_size(cls, size: str, vocabulary_size: int, **options: Any) -> Self:
         """Returns a randomly initialized encoder in one of BERT's published sizes.
 
-        As layers x width, `size` is "tiny" (2 x 128), "mini" (4 x 256), "small" (4 x 512), "medium" (8 x
-        512), "base" (12 x 768) or "large" (24 x 1024). `options` are passed to the constructor.
+        As layers x width, `size` is "tiny" (2 x 128), "mini" (4 x 256), "small" (4 x 512), "medium"
+        (8 x 512), "base" (12 x 768) or "large" (24 x 1024). `options` are passed to the constructor.
 
         The dropout rate and the epsilon default to those of the `architecture`. A gated feed-forward network
         is made narrower, so that it has about as many weights as a plain one.
@@ -448,7 +448,7 @@ class BertEncoder(Model):
         Call `compile` afterwards. This uses Keras's own LoRA, which gives each attention head its own `A`, so
         a given rank trains more weights than it does in the PEFT library.
 
-        Saving and exporting merge `A B` into the kernel. A `.keras` file therefore loads as a plain model,
+        Every form of saving merges `A B` into the kernel. A `.keras` file therefore loads as a plain model,
         with every weight trainable and a new optimizer, and `save` warns about that. Under mixed precision,
         `save` rounds the merged kernels to 16 bits, whereas `save_pretrained` does not.
 

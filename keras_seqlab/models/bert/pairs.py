@@ -176,7 +176,7 @@ class PairDataset(BucketedDataset):
         size, most = len(self._examples), self._uses.max()
         if size == len(self) and all(len(example.texts) == 2 for example in self._examples):
             raise ValueError(
-                f"Each batch would hold one pair, which leaves nothing to tell its positive from. There are "
+                "Each batch would hold one pair, which leaves no negatives to learn from. There are "
                 f"{size} pairs, one text occurs in {most} of them, and `batch_size` is {self.batch_size}. "
                 "Pass more pairs that share no text, a larger `batch_size`, or `negatives`."
             )
@@ -258,5 +258,5 @@ def _refuse_stock_loss(model: keras.Model) -> None:
         if is_stock(loss):
             raise ValueError(
                 f"This dataset's labels only say which texts belong together, which the loss {loss!r} would "
-                "take for targets. Compile with `ksl.losses.MultipleNegativesRanking()`, the default."
+                "treat as targets. Compile with `ksl.losses.MultipleNegativesRanking()`, the default."
             )

@@ -209,9 +209,10 @@ class BertTagger(BertTask):
             tags: A name or id for each word, or None for a dataset to `predict` on.
             sample_weight: For each sentence, one number or a number for each of its words. A CRF takes only
                 the first form.
-            **options: Passed to `BucketedDataset`, such as `batch_size`. Without a CRF, `class_weight={"O":
-                0.2}` weighs each word by its tag's name or id. `fit` takes it too, with this dataset or with
-                arrays. With arrays, the part that `validation_split` holds out is weighted as well.
+            **options: Passed to `BucketedDataset`, such as `batch_size`. Without a CRF, you can weight each
+                word by its tag's name or id, as in `class_weight={"O": 0.2}`. `fit` takes `class_weight`
+                too, with this dataset or with arrays. With arrays, the part that `validation_split` holds
+                out is weighted as well.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length)
         listed = [strings(f"sentences[{index}]", words) for index, words in enumerate(sentences)]

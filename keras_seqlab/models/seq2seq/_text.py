@@ -153,7 +153,7 @@ def _check_lengths(index: int, source: int, prefix: int, max_length: int | None)
         )
     if max_length is not None and prefix > max_length:
         raise ValueError(
-            f"The prefix of text {index} has {prefix} tokens, and `max_length` is {max_length}. Raise it."
+            f"The prefix of text {index} has {prefix} tokens, but `max_length` is {max_length}. Increase it."
         )
 
 

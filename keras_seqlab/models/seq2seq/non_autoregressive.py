@@ -329,7 +329,7 @@ class NonAutoregressiveTransformer(EncoderDecoder):
         for index, row in enumerate(labels):
             if len(row) > self.max_target_length:
                 raise ValueError(
-                    f"`targets[{index}]` takes {len(row)} tokens, of at most {self.max_target_length}. "
+                    f"`targets[{index}]` takes {len(row)} tokens, but the limit is {self.max_target_length}. "
                     + _TOO_LONG
                 )
         return labels

@@ -77,13 +77,14 @@ class Transformer(EncoderDecoder):
 
         On PyTorch, the operations of the first step are recorded and then replayed without Keras's Python
         code. Only the flag that says whether to continue is read from the device for each token. A model
-        with your own hook or activation runs its Python code and checks at every step, which is slower.
+        with your own hook or activation runs its Python code and checks at every step, which is several
+        times slower.
 
         Args:
             sources: Ids, (batch, time), or a list of ids for each sequence. Padding may be anywhere. An empty
                 source gives what the decoder generates with nothing to attend to.
             max_length: The most tokens in an output, including the end token.
-            use_cache: Whether to keep each step's keys and values. The result is the same, but comes faster.
+            use_cache: Whether to keep each step's keys and values, which gives the same result faster.
             **options: The options of calling a `ksl.decoding.Search`. Beam search takes `num_beams`, `n_best`
                 and `length_penalty`. Sampling takes `temperature`, `top_k`, `top_p` and `seed`. The
                 constraints are `prefix`, `suppress_tokens`, `bad_words_ids` and `no_repeat_ngram_size`. There

@@ -282,7 +282,8 @@ class Plan:
         elif not _stepwise.is_known(call):
             _refuse(
                 f"{described(layer)} is not known to treat each step alone",
-                "If it does, pass it as in `Stream(model, per_step=[layer])`. An operation needs a `Lambda`.",
+                "If it does, pass it as in `Stream(model, per_step=[layer])`. Wrap a bare operation in a "
+                "`Lambda` first.",
             )
         elif fault := _stepwise.fault_of_call(call, leading=2):
             _refuse(fault)

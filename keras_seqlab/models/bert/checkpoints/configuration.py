@@ -43,14 +43,14 @@ def architecture_of(config: Config, source: Source) -> Architecture:
             break
     else:
         raise ValueError(
-            f"'{source}' is a {kind!r} model, which is another architecture than those of this library. "
+            f"'{source}' is a {kind!r} model, and this library does not support that architecture. "
             f"Choose a checkpoint whose config.json has one of the model types {list(ARCHITECTURES)}."
         )
     config = table.reading(config)
     for key, plain in table.required.items():
         if config.get(key) not in (None, plain):
             raise ValueError(
-                f"'{source}' has {key}={config[key]!r}, which is another architecture than the plain "
+                f"'{source}' has {key}={config[key]!r}, so its architecture differs from the plain "
                 f"{table.model_type!r} encoder. Choose a checkpoint with {key}={plain!r}."
             )
     for name in _activation_arguments(table):
@@ -91,7 +91,7 @@ def of_encoder(table: Architecture, encoder: Any, pad_token_id: int | None) -> C
     first = table.unused_positions(pad_token_id)
     if first and pad_token_id != first - 1:
         warnings.warn(
-            f"In this {table.model_type!r} checkpoint `transformers` takes token {first - 1} for padding, "
+            f"In this {table.model_type!r} checkpoint `transformers` treats token {first - 1} as padding, "
             "and gives it no position. Its outputs will differ on texts in which that token means something "
             "else. " + "Pass `tokenizer=` to record the right one." * (pad_token_id is None),
             stacklevel=3,
@@ -118,5 +118,5 @@ def activation_name(activation: Any) -> str:
             return name
     raise ValueError(
         f"The activation {getattr(activation, '__name__', activation)!r} is none of {list(_ACTIVATIONS)}, so "
-        "it cannot be exported. `model.save` keeps any activation."
+        "only Keras can store it. `model.save` keeps any activation."
     )

@@ -60,11 +60,14 @@ def from_pretrained(
 
     If the checkpoint's `id2label` skips an id or repeats a name, you have to pass `labels`.
 
-    A file on the Hub counts as absent only after a 404, which the cache remembers. An unknown name or
-    revision raises an error. For a file that the cache knows nothing about, a 429, a 5xx or a timeout raises
-    a `ConnectionError`. So does being offline, for config.json, the weights, the vocabulary and
-    tokenizer_config.json. The last gives only a warning if config.json is cached, as it is after a download
-    of the whole model. Offline, the tokenizer's other files, which few models have, count as absent.
+    An unknown name or revision raises an error. A file on the Hub counts as absent only after the HTTP status
+    404, which the cache remembers. If the cache knows nothing about a file:
+
+    - The status 429 or 5xx, or a timeout, raises a `ConnectionError`.
+    - Offline, config.json, the weights and the vocabulary raise a `ConnectionError` too.
+    - Offline, so does tokenizer_config.json. If config.json is cached, as it is after a download of the whole
+      model, there is only a warning.
+    - Offline, the tokenizer's other files, which few models have, count as absent.
 
     Args:
         name_or_folder: A folder, or a name such as "google-bert/bert-base-uncased".

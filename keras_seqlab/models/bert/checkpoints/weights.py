@@ -100,7 +100,7 @@ def _weights_of(layer: keras.Layer) -> dict[str, Weight]:
     if layer.quantization_mode:
         raise ValueError(
             f"The layer '{layer.name}' is quantized to {layer.quantization_mode}, which only Keras "
-            "reads. Export the model before `quantize`, or use `model.save`."
+            "reads. Call `save_pretrained` before `quantize`, or use `model.save`."
         )
     found = {}
     for variable in layer.weights:
