@@ -268,9 +268,9 @@ def tied_in_name_only(folder):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: edit_config(f, model_type="albert"), "'albert' model.*another arch.*'roberta'.*'mpnet'"),
+        (lambda f: edit_config(f, model_type="albert"), "'albert' model.*not support.*'roberta'.*'mpnet'"),
         (lambda f: edit_config(f, model_type=None, architectures=["GPT2Model"]), "'GPT2Model' model"),
-        (lambda f: edit_config(f, position_embedding_type="relative_key"), "'relative_key'.*another arch"),
+        (lambda f: edit_config(f, position_embedding_type="relative_key"), "'relative_key'.*differs from"),
         (lambda f: edit_config(f, is_decoder=True), "is_decoder=True"),
         (lambda f: edit_config(f, hidden_act="prelu"), "activation 'prelu'"),
         (lambda f: edit_config(f, intermediate_size=5), r"intermediate\.dense\.weight.*\(12, 8\).*\(5, 8\)"),
