@@ -94,8 +94,9 @@ class PretrainingDataset(keras.utils.PyDataset):
         short_first: The number of steps at the start of training in which each sequence is packed with
             examples of 16 tokens. From those, a new model learns much sooner to use a token's neighbours.
             Half of a short run is a good choice. Steps are counted by the optimizer, as for a learning rate
-            schedule. All batches then have the packed form. It does not apply to `evaluate`, with
-            `fixed_masks`, or if `sequence_length` is under 32.
+            schedule, so the count continues through `Resume` and later calls of `fit`, and restarts with a
+            new optimizer. All batches have the packed form, so the model compiles only once. The option does
+            not apply to `evaluate`, with `fixed_masks`, or if `sequence_length` is under 32.
         cache: A folder that keeps the tokens, spans, splits and packing, so that a later run starts at once.
             Several corpora, tokenizers and processes may share it. Without a cache, the tokens go to
             temporary files under `TMPDIR`, which are deleted with the dataset. Pickling a dataset copies its

@@ -217,7 +217,8 @@ class BertEncoder(Model):
         """Returns a randomly initialized encoder in one of BERT's published sizes.
 
         As layers x width, `size` is "tiny" (2 x 128), "mini" (4 x 256), "small" (4 x 512), "medium"
-        (8 x 512), "base" (12 x 768) or "large" (24 x 1024). `options` are passed to the constructor.
+        (8 x 512), "base" (12 x 768) or "large" (24 x 1024). Each has attention heads of width 64, and a
+        feed-forward network four times its own width. `options` are passed to the constructor.
 
         The dropout rate and the epsilon default to those of the `architecture`. A gated feed-forward network
         is made narrower, so that it has about as many weights as a plain one.
