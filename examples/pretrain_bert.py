@@ -2,7 +2,7 @@
 
 python examples/pretrain_bert.py                          # on the documentation that ships with Python
 python examples/pretrain_bert.py --corpus my_texts/       # a blank line ends a document
-python examples/pretrain_bert.py --resume --cache cache/  # kill it, run it again, and it goes on
+python examples/pretrain_bert.py --resume --cache cache/  # the same command continues after an interruption
 python examples/pretrain_bert.py --workers 2              # on two devices, or sharing the CPU
 """
 
@@ -30,8 +30,8 @@ parser.add_argument("--corpus", nargs="+", help="text files or folders")
 parser.add_argument("--held-out", nargs="+", help="text to score on (default: a tenth of the documents)")
 parser.add_argument("--encoding", default="utf-8")
 parser.add_argument("--field", default="text", help="the column of a table, or the key in JSON Lines")
-parser.add_argument("--language", default="en", help="whose rules end a sentence, such as de or th")
-parser.add_argument("--lines-are-documents", action="store_true", help="for one short text a line")
+parser.add_argument("--language", default="en", help="for splitting sentences, such as de or th")
+parser.add_argument("--lines-are-documents", action="store_true", help="each line is a document")
 parser.add_argument("--no-next-sentence", action="store_true", help="train on masked tokens alone")
 parser.add_argument("--architecture", default="modernbert", help="or bert, for the original block")
 parser.add_argument("--size", default="tiny", help="tiny, mini, small, medium, base or large")
@@ -40,9 +40,10 @@ parser.add_argument("--sequence-length", type=int, default=64)
 parser.add_argument("--tokens-per-batch", type=int, default=1024, help="of all workers together")
 parser.add_argument("--steps", type=int, default=1000, help="updates of the weights, rounded to whole epochs")
 parser.add_argument("--learning-rate", type=float, default=4e-3, help="lower it for a larger size")
+parser.add_argument("--weight-decay", type=float, default=0.1, help="raise it for many epochs on little text")
 parser.add_argument("--output", type=Path, default="output/bert", help="folder for the model and tokenizer")
 parser.add_argument("--cache", help="folder that keeps the vocabulary and the tokens for later runs")
-parser.add_argument("--resume", action="store_true", help="keep checkpoints in the output; go on from them")
+parser.add_argument("--resume", action="store_true", help="keep checkpoints, and continue from them")
 parser.add_argument("--save-every", type=int, default=500, help="batches between checkpoints")
 parser.add_argument("--workers", type=int, default=os.getenv("WORLD_SIZE", "1"), help="devices to train on")
 parser.add_argument("--precision", default="float32", choices=["float32", "mixed_bfloat16", "mixed_float16"])
@@ -97,10 +98,14 @@ encoder = ksl.models.BertEncoder.from_size(
 model = ksl.models.BertPretrainer(
     encoder, next_sentence=options["next_sentence"], token_counts=data.token_counts
 )
-accumulation = {"gradient_accumulation_steps": args.accumulate} if args.accumulate > 1 else {}
-model.compile(
-    ksl.optimizers.bert_optimizer(args.learning_rate, total_steps=batches, muon=True, **accumulation)
+optimizer = ksl.optimizers.bert_optimizer(
+    args.learning_rate,
+    total_steps=batches,
+    muon=True,
+    weight_decay=args.weight_decay,
+    gradient_accumulation_steps=args.accumulate if args.accumulate > 1 else None,
 )
+model.compile(optimizer)
 workers.vary_dropout(model, rank)
 
 print(f"\nTraining for {batches:,} batches")
