@@ -229,6 +229,6 @@ def _log_frequencies(token_counts: np.ndarray, vocabulary_size: int) -> np.ndarr
     if counts.shape != (vocabulary_size,) or not (counts >= 0).all():
         raise ValueError(
             f"`token_counts` needs a count of 0 or more for each of the {vocabulary_size} tokens. "
-            f"Received shape {counts.shape}, with the least value {counts.min(initial=0)}."
+            f"Received shape {counts.shape}, with the least value {counts.min(initial=np.inf):g}."
         )
     return np.log((counts + 1) / (counts + 1).sum())  # one more of each keeps unseen tokens possible
