@@ -167,6 +167,11 @@ def is_implicit_mask(mask: Any, tensor: Any) -> bool:
     return mask is not None and mask is getattr(tensor, "_keras_mask", None)
 
 
+def has_symbolic_mask(tensor: Any) -> bool:
+    """Whether a tensor of a Functional model's graph comes with a mask."""
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """What `compile` was given, as objects. `get_compile_config` would serialize them."""
     return dict(model._compile_config.config) if model.compiled else {}

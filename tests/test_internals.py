@@ -168,6 +168,12 @@ def test_is_implicit_mask():
     assert found == [True, False]
 
 
+def test_has_symbolic_mask():
+    ids = keras.Input((None,), dtype="int32")
+    assert _internals.has_symbolic_mask(keras.layers.Embedding(3, 2, mask_zero=True)(ids))
+    assert not _internals.has_symbolic_mask(keras.layers.Embedding(3, 2)(ids))
+
+
 def test_compile_arguments():
     model, loss = keras.Sequential([keras.layers.Dense(1)]), keras.losses.Huber()
     assert _internals.compile_arguments(model) == {}

@@ -32,7 +32,8 @@ def replace_layers(model: keras.Model) -> keras.Model:
 
     A warning names each built-in layer that cannot be replaced, such as one inside a custom layer. Both
     models are then run on a test batch, with and without padding, and another warning says if they differ.
-    That happens where the original treats padding as data.
+    That happens where the original treats padding as data. A warning also names each `TimeDistributed` that
+    drops a mask, as it does in Keras 3.16, because the copy then treats padding as data too.
 
     To convert a single layer without its weights, pass its config to `from_config`, as in
     `ksl.layers.LSTM.from_config(layer.get_config())`. That keeps Keras's `zero_output_for_mask=False`.
@@ -89,6 +90,7 @@ class _Copier:
             uncompiled = keras.Model(model.input, model.output, name=model.name)
             copy = keras.models.clone_model(uncompiled, clone_function=self)
         _internals.set_own_trainable(copy, model.trainable)
+        self.notes += _lost_masks(copy)
         if model.compiled:
             try:
                 arguments = tree.map_structure(_fresh, _internals.compile_arguments(model))
@@ -161,6 +163,21 @@ def _has_a_graph(model: Any) -> bool:
 
 def _inputs_of(model: keras.Sequential) -> list[keras.KerasTensor]:
     return getattr(model, "inputs", [])  # it has none until it is built
+
+
+def _lost_masks(model: keras.Model) -> list[str]:
+    """Comparing the models cannot find these, since both then count padding."""
+    graph = _internals.graph_of(model)
+    return [
+        f"The TimeDistributed '{layer.name}' drops the mask, so the later layers, the loss and the metrics "
+        "count padding, in the copy as in the original. A `Dense` treats each time step alone anyway, so "
+        "use it without the wrapper, which has no weights of its own. For another layer, set "
+        "`supports_masking = True` on the wrapper, and again after each `load_model`."
+        for layer, args, kwargs, _ in ([] if graph is None else _internals.calls_in(graph))
+        if type(layer) is layers.TimeDistributed
+        and not layer.supports_masking
+        and any(map(_internals.has_symbolic_mask, tree.flatten([args, kwargs])))
+    ]
 
 
 def _differs(layer: keras.Layer) -> str | None:

@@ -168,6 +168,30 @@ def test_it_tells_where_the_original_reads_padding(make):
         replace_layers(original)
 
 
+@quick_on_torch_only
+def test_it_tells_where_time_distributed_drops_the_mask():
+    warnings.filterwarnings("ignore", ".*destroy the mask")
+
+    def tagger(top, mask_zero=True):
+        front = [keras.Input((5,), dtype="int32"), stock.Embedding(6, 4, mask_zero=mask_zero)]
+        return keras.Sequential([*front, passing_masks(stock.GRU(2, return_sequences=True)), top])
+
+    def wrapper():
+        return stock.TimeDistributed(stock.Dense(3), name="top")
+
+    replace_layers(tagger(wrapper(), mask_zero=False))  # any warning is an error here
+    replace_layers(tagger(stock.Dense(3)))
+    if wrapper().supports_masking:  # before Keras 3.16
+        model = replace_layers(tagger(wrapper()))
+    else:
+        with pytest.warns(UserWarning, match="TimeDistributed 'top' drops the mask"):
+            model = replace_layers(tagger(wrapper()))
+        model.get_layer("top").supports_masking = True
+    model.compile("sgd", "mse")
+    y = normal(5, 5, 3)
+    assert_close(model.test_on_batch(IDS, np.where(MASK[..., None], y, 9)), model.test_on_batch(IDS, y))
+
+
 class Times(keras.Layer):
     def __init__(self, factor):
         super().__init__()
