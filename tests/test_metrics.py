@@ -8,6 +8,7 @@ from keras import ops
 from keras_seqlab import decoding, layers, losses, metrics
 from keras_seqlab.data import read_conll
 from tests.helpers import MASK, AttachMask, assert_close, masked, normal, randomize, with_filler
+from tests.reference import crf as reference
 
 
 @functools.cache
@@ -161,6 +162,15 @@ def test_token_accuracy_weighs_ignores_and_takes_single_labels():
 def test_token_accuracy_names_what_does_not_fit(arguments, message):
     with pytest.raises(ValueError, match=message):
         metrics.TokenAccuracy()(*arguments)
+
+
+def test_token_accuracy_follows_a_crfs_path_across_padding_that_holds_anything():
+    weights, potentials, tags = [normal(3, 3), *normal(2, 3)], 9 * normal(4, 5, 3, 3), np.zeros((4, 5))
+    for row, real in enumerate(MASK[:4]):
+        potentials[row, real] = reference.potentials(weights, SCORES[row, real])
+        paths = reference.log_probabilities(weights, SCORES[row, real])
+        tags[row, real] = max(paths, key=paths.get)
+    assert_close(metrics.TokenAccuracy()(tags, potentials, mask=MASK[:4]), 1.0)
 
 
 def test_token_accuracy_scores_the_best_path_of_a_crf_in_fit():

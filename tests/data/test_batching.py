@@ -40,6 +40,13 @@ def test_an_epoch_holds_every_row_once_with_its_target_and_weight(shuffle):
     assert sorted(map(len, served(data))) == [2, 3, 3, 3]
 
 
+def test_class_weights_multiply_the_weights_of_sequences_and_of_steps():
+    rows, options = [[1, 2, 1], [2, 1]], {"class_weight": {2: 10}, "shuffle": False}
+    assert BucketedDataset(rows, rows, [2, 3], **options)[0][2].tolist() == [[2, 20, 2], [30, 3, 0]]
+    weights = [[1, 2, 3], [4, 5]]
+    assert BucketedDataset(rows, rows, weights, **options)[0][2].tolist() == [[1, 20, 3], [40, 5, 0]]
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 20])
 def test_the_chosen_lengths_pad_least(count):
     def cost(lengths):

@@ -55,6 +55,14 @@ def test_the_losses_are_those_of_the_same_sequences_unpacked():
         assert_close(loss(*data[index]), loss(*unpacked[index]))
 
 
+def test_the_short_examples_go_through_the_whole_corpus_although_that_takes_more_than_an_epoch():
+    data, plain = dataset(short_first=99), dataset(sequence_length=16, batch_size=4)
+    assert len(plain) > len(data)
+    for step in range(len(plain)):
+        found, wanted = data.batch(*divmod(step, len(data)))[0], plain.batch(0, step)[0]
+        np.testing.assert_array_equal(*(x["token_ids"][x["padding_mask"]] for x in (found, wanted)))
+
+
 class CountsLong(keras.Model):
     """Its loss is 1 for a batch with a long sequence."""
 

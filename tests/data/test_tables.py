@@ -35,6 +35,7 @@ AS_SAVED = {
     "capitals.csv": table().replace("label,review", "Label, REVIEW "),
     "empty rows.csv": table([[*row, ""] for record in RECORDS for row in (record, [""], [])]),
     "joined.csv": table(RECORDS[:2]) + "\ufeff" + table([RECORDS[0], *RECORDS[2:]]),
+    "joined with empty cells.csv": table([[*row, ""] for row in (*RECORDS[:2], RECORDS[0], *RECORDS[2:])]),
     "one column.csv": table([record[1:] for record in RECORDS]),
 }
 

@@ -26,6 +26,7 @@ from tests.helpers import (
     with_filler,
 )
 from tests.layers.kernels import CELLS, built, paths, score
+from tests.reference import recurrent
 
 pytestmark = pytest.mark.usefixtures("with_kernels")
 
@@ -145,6 +146,15 @@ def test_other_equations_and_dtypes_take_the_loop(make, reason):
     layer = layers.BRNN(make())
     layer(X)
     assert has_reason(layer, reason)
+
+
+def test_a_subclass_keeps_its_own_projection_of_the_inputs():
+    class Doubled(layers.SimpleRNN):
+        def project(self, inputs, cell):
+            return super().project(2 * inputs, cell)
+
+    layer = built(Doubled(3, return_sequences=True))
+    assert_close(layer(X)[0], recurrent.simple(layer.get_weights(), 2 * X[0])[0])
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,12 @@ def test_a_bias_is_added_to_the_scores_of_real_steps_only():
         layer(X, X, attention_bias=np.tri(5, dtype=bool))
 
 
+def test_a_layer_made_from_a_config_keeps_the_base():
+    x, config = normal(1, 5, 8), layers.MultiHeadAttention(2, 4, rotary=True, rotary_base=9).get_config()
+    layer, weights = built(layers.MultiHeadAttention.from_config(config), x.shape, x.shape)
+    assert_close(layer(x, x)[0], transformer.attention(weights, x[0], x[0], rotary_base=9))
+
+
 def test_rotary_needs_pairs_of_channels():
     with pytest.raises(ValueError, match="`key_dim` must be even"):
         layers.MultiHeadAttention(2, 3, rotary=True)

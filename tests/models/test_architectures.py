@@ -165,6 +165,9 @@ def test_both_spellings_of_modernberts_configuration(tmp_path):
     old = {"global_attn_every_n_layers": 2, "global_rope_theta": 50, "local_rope_theta": 7}
     edit_config(tmp_path, rope_parameters=None, layer_types=None, name_or_path="x", **old)
     assert BertEncoder.from_pretrained(tmp_path, name=new.name).get_config() == new.get_config()
+    path = tmp_path / "config.json"  # given null, `transformers` 4 uses the global base in every layer
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"local_rope_theta": None}))
+    assert BertEncoder.from_pretrained(tmp_path).get_config()["local_rotary_base"] == 50
 
 
 @pytest.mark.parametrize(
@@ -324,6 +327,16 @@ def test_rank_orders_passages_by_the_cross_encoders_scores(tmp_path):
     two.head.bias.assign([0, 30])  # every probability is now 1
     sure = two.rank("Who sat?", PAIRS, PADS_WITH_ONE, label="yes")
     assert [(match.index, match.score) for match in sure] == [(match.index, 1) for match in yes]
+
+
+def test_rank_weighs_a_label_against_all_the_others(monkeypatch):
+    model = BertClassifier(BertEncoder(PADS_WITH_ONE.vocabulary_size, 1, 1, 2, 2), 3)
+    # The first passage leads its nearest rival by most, and yet it is the least probable.
+    probabilities = np.array([[0.3, 0.4, 0.3], [0.5, 0.45, 0.05], [0.01, 0.5, 0.49]])
+    monkeypatch.setattr(BertClassifier, "_text_logits", lambda *_: np.log(probabilities))
+    found = model.rank("Who sat?", PAIRS, PADS_WITH_ONE, label=1)
+    assert [match.index for match in found] == [2, 1, 0]
+    assert_close([match.score for match in found], [0.5, 0.45, 0.4])
 
 
 def test_a_tokenizer_that_does_not_suit_the_model_draws_a_warning(tmp_path):

@@ -11,6 +11,7 @@ from keras import layers as stock
 from keras_seqlab import layers, models
 from tests import serve, serve_steps
 from tests.helpers import BACKEND, MASK, assert_close, normal, promising, randomize, with_filler
+from tests.reference import recurrent as reference
 
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="the converter is TensorFlow's")
 EVERYTHING = {"return_sequences": True, "return_state": True}
@@ -120,6 +121,16 @@ def test_kerass_own_export_uses_them_too_and_leaves_the_model_as_it_was(tmp_path
     assert operators(tmp_path / "model.onnx") == {"LSTM": 1}
     assert_close(*serve.load(tmp_path / "model.onnx")({"ids": ids}).values(), expected)
     assert_close(model.predict_on_batch(ids), expected)
+
+
+@on_tensorflow
+def test_a_coupled_cell_with_peepholes_follows_its_equations(tmp_path):
+    model = keras.Sequential([keras.Input((5, 3), name="x"), layers.CoupledLSTM(2, peepholes=True)])
+    weights, x = randomize(model), normal(1, 5, 3)
+    models.export_onnx(model, tmp_path / "model.onnx")
+    assert operators(tmp_path / "model.onnx") == {"LSTM": 1}
+    (found,) = serve.load(tmp_path / "model.onnx")({"x": x}).values()
+    assert_close(found[0], reference.lstm(weights, x[0], coupled=True, peepholes="fo")[0][-1])
 
 
 @on_tensorflow

@@ -9,6 +9,7 @@ import pytest
 from keras_seqlab import models
 from keras_seqlab.data import Corpus, Tokenizer, WordPieceTokenizer
 from keras_seqlab.decoding import Generated
+from keras_seqlab.models.seq2seq import _text
 from tests.data import tiny_tokenizers
 from tests.helpers import assert_close, quick_on_torch_only, randomize
 
@@ -133,6 +134,13 @@ def test_the_best_few_and_samples(model, tokenizer):
     samples = translate(["a dog"] * 4, temperature=9.0, seed=1, batch_size=2)
     assert len(set(samples)) == 4
     assert samples == translate(["a dog"] * 4, temperature=9.0, seed=1)
+
+
+@may_cut
+def test_seeded_samples_do_not_repeat_from_one_group_of_texts_to_the_next(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(_text, "_SEEDED_TOGETHER", 2)
+    samples = model.translate(["a dog"] * 4, tokenizer, max_length=3, temperature=9.0, seed=1)
+    assert len(set(samples)) == 4
 
 
 @may_cut

@@ -71,6 +71,17 @@ def test_a_saved_model_goes_on_as_the_unbroken_one(tmp_path, dtype):
     assert_close(loaded.get_weights(), model.get_weights())
 
 
+def test_layer_decay_and_the_heads_factor_apply_to_the_matrices():
+    model = ksl.models.BertPretrainer(ksl.models.BertEncoder(9, 2, 2, 4, 4))
+    inner = [block.intermediate_dense for block in model.encoder.blocks]
+    kernels, gradient = [layer.kernel for layer in (*inner, model.mlm_head.dense)], normal(4, 4)
+    change = 0.1 * 0.4 * np.sqrt(4) * orthogonalized(array(gradient))
+    wanted = [array(kernel) - factor * change for kernel, factor in zip(kernels, (0.5, 1, 3), strict=True)]
+    optimizer = BertMuon(0.1, weight_decay=None, layer_decay=0.5, head_rate_factor=3)
+    optimizer.apply([keras.ops.array(gradient)] * 3, kernels)
+    assert_close([array(kernel) for kernel in kernels], wanted)
+
+
 def test_an_output_layer_is_left_to_adam_and_stock_attention_is_not():
     stock = keras.layers.MultiHeadAttention(2, 3)
     stock.build((None, None, 4), (None, None, 4))
