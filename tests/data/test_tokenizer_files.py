@@ -2,13 +2,14 @@
 
 import json
 import pathlib
+import string
 
 import numpy as np
 import pytest
 import tokenizers
 from transformers import AutoTokenizer, BertTokenizer
 
-from keras_seqlab.data import WordPieceTokenizer
+from keras_seqlab.data import Tokenizer, WordPieceTokenizer
 
 TEXTS = ["The Café [MASK] unbelievable.", "a图书馆 cats\u3000COVID covids <ent> dog", ""]
 PUBLISHED = [
@@ -205,3 +206,21 @@ def test_published_tokenizers_agree_with_transformers(name, tmp_path, data_dir, 
         visible = np.isin(text.word_ids, expected.word_ids(index))
         assert text.token_ids[visible].tolist() == expected["input_ids"][index]
     print(f"{name}: {len(texts)} texts and {sum(map(len, pieces))} pieces agree")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cls", [Tokenizer, WordPieceTokenizer])
+def test_a_cased_tokenizer_without_capitals_warns_and_the_remedy_is_saved(tmp_path, cls):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
+    WordPieceTokenizer(tokens, lowercase=False).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="no capital letters") as caught:
+        assert cls.from_pretrained(tmp_path)("A a")["token_ids"].tolist() == [[2, 1, 5, 3]]
+    assert caught[0].filename == __file__
+    assert cls.from_pretrained(tmp_path, lowercase=False)("A a")["token_ids"].tolist() == [[2, 1, 5, 3]]
+
+    cls.from_pretrained(tmp_path, lowercase=True).save_pretrained(tmp_path / "lowered")
+    assert cls.from_pretrained(tmp_path / "lowered")("A a")["token_ids"].tolist() == [[2, 5, 5, 3]]
+    assert AutoTokenizer.from_pretrained(tmp_path / "lowered")("A a")["input_ids"] == [2, 5, 5, 3]
+
+    WordPieceTokenizer([*tokens, "A"], lowercase=False).save_pretrained(tmp_path / "cased")
+    assert cls.from_pretrained(tmp_path / "cased")("A a")["token_ids"].tolist() == [[2, 31, 5, 3]]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import string
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -94,7 +95,24 @@ def load(
     if is_bare and is_wordpiece:
         pipeline.model.unk_token = special.get("unk_token", pipeline.model.unk_token)
     _set_template(pipeline, family, config, special, as_bert)
+    if lowercase is None and is_wordpiece and _loses_capitals(pipeline):
+        warnings.warn(
+            f"'{source}' does not lowercase text, but its vocabulary has no capital letters, so a word such "
+            "as 'IBM' or 'Google' becomes the unknown token. Pass `lowercase=True` to read such words, or "
+            "`lowercase=False` to keep the ids that `transformers` gives.",
+            stacklevel=3,
+        )
     return pipeline, special
+
+
+def _loses_capitals(pipeline: tokenizers.Tokenizer) -> bool:
+    """Whether it keeps the case of text but knows only a to z, as `bert-base-chinese` does."""
+    return (
+        isinstance(pipeline.normalizer, normalizers.BertNormalizer)
+        and not pipeline.normalizer.lowercase
+        and all(pipeline.token_to_id(letter) is not None for letter in string.ascii_lowercase)
+        and all(pipeline.token_to_id(letter) is None for letter in string.ascii_uppercase)
+    )
 
 
 def save(pipeline: tokenizers.Tokenizer, special: Mapping[str, str], folder: PathLike) -> None:
