@@ -18,11 +18,11 @@ from examples import mask_report
 
 PARTS = (
     "BERT's block and Adam, from sinusoids and token frequencies",
-    "short sequences first",
+    "short passages first",
     "ModernBERT's block, without dropout",
     "Muon",
     "30% of the tokens masked",
-    "a rate of 4e-3 in place of 1.5e-3",
+    "a learning rate of 4e-3 in place of 1.5e-3",
     "a weight decay of 0.1 in place of 0.01",
 )
 

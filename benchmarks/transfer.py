@@ -1,7 +1,7 @@
 """Whether the faster pretraining recipe also gives a better tagger, after the same time of pretraining.
 
-python -m benchmarks.transfer pretrain --seconds 300                 # saves both encoders
-python -m benchmarks.transfer tag --rates 3e-4 1e-3 3e-3 --seeds 1   # to choose each rate, on the dev file
+python -m benchmarks.transfer pretrain --seconds 180                 # saves both encoders
+python -m benchmarks.transfer tag --rates 3e-4 1e-3 3e-3 --seeds 1   # compares them on the dev file
 python -m benchmarks.transfer tag --starts faster --rates 1e-3 --test
 
 The tiny size is pretrained on all the English text in the folder $SEQLAB_DATA, but for the dev and test files
@@ -55,7 +55,6 @@ def pretrain(seconds: float, folder: Path) -> None:
     corpus = ksl.data.Corpus.from_texts(documents())
     tokenizer = ksl.data.WordPieceTokenizer.train(corpus, vocabulary_size=4000, verbose=False)
     data = ksl.data.PretrainingDataset(corpus, tokenizer, sequence_length=64, batch_size=16, verbose=False)
-    warnings.filterwarnings("ignore", ".*no next-sentence head")
     for recipe, parts in RECIPES.items():
         model, batches = pretraining.prepare(data, parts, 100)
         model.save_pretrained(folder / f"{recipe}-untrained", tokenizer=tokenizer)
@@ -88,12 +87,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("stage", choices=["pretrain", "tag"])
     parser.add_argument("--folder", type=Path, default="output/transfer")
-    parser.add_argument("--seconds", type=float, default=300, help="of CPU time, for each recipe")
+    parser.add_argument("--seconds", type=float, default=180, help="of CPU time, for each recipe")
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=STARTS)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--test", action="store_true", help="score the test file in place of the dev file")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*(no next-sentence head|go unused)")  # only the encoder is fine-tuned
     if args.stage == "pretrain":
         pretrain(args.seconds, args.folder)
     else:

@@ -39,7 +39,7 @@ OUTCOMES = {
     "migrating.md": lambda names: type(names["model"].layers[1]).__name__ == "BRNN",
     "optimizers.md": lambda names: np.diff(names["history"].history["val_loss"]).sum() < 0,
     "plots.md": lambda names: (names["folder"] / "plots.png").stat().st_size > 10_000,
-    "pretraining.md": lambda names: int(names["model"].optimizer.iterations.numpy()) == 3,
+    "pretraining.md": lambda names: trained(names["model"]) and len(names["guesses"]) == 3,
     "questions.md": lambda names: trained(names["model"]) and names["answer"].text,
     "quickstart.md": learned_the_quick_start,
     "quickstart.zh.md": learned_the_quick_start,
