@@ -301,3 +301,10 @@ def test_padding_stays_out_of_the_losses_under_mixed_precision(tmp_path, dtype):
         expected = model.test_on_batch(*short)
         model.reset_metrics()
         assert_close(np.array(model.train_on_batch(*padded)), np.array(expected), tolerance=0.02)
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_a_blank_label_from_an_empty_cell_draws_a_warning(blank):
+    with pytest.warns(UserWarning, match="blank name"):
+        model = BertClassifier(BertEncoder(5, 1, 1, 2, 2), labels=[blank, "pets"])
+    assert model.labels == (blank, "pets")

@@ -33,6 +33,12 @@ def names(argument: str, count: int | None, labels: Iterable[str] | None, model:
         raise ValueError(f"`labels` repeats {brief(repeated)}. List each name once, in order of id.")
     if not found or count not in (None, len(found)):
         raise ValueError(f"`labels` has {len(found)} names, and `{argument}` is {count}. Name each output.")
+    if not all(name.strip() for name in found):
+        warnings.warn(
+            "`labels` holds a blank name, so the model will learn it as a class. If it comes from empty "
+            "cells in a table, leave out those examples.",
+            stacklevel=2,
+        )
     return found
 
 
