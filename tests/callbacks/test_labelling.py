@@ -127,6 +127,12 @@ def test_the_blank_comes_from_the_loss(decode):
     assert logs == {"val_label_error_rate": 1 / 4, "val_impossible_rows": 1}
 
 
+def test_the_label_0_needs_frames_under_another_blank():
+    x, y = np.array([[1, 1, 0], [1, 3, 1]]), np.array([[0, 0], [0, 0]])  # two equal labels need three frames
+    logs = logs_of(LabellingMetrics((x, y), []), fixed_model(ksl.losses.CTC(blank_index=-1)))
+    assert logs == {"val_impossible_rows": 1}
+
+
 def test_a_label_or_a_decoder_at_odds_with_the_last_class_as_blank_is_named():
     model = fixed_model(ksl.losses.CTC(blank_index=-1))
     scores = LabellingMetrics(BucketedDataset(WORDS, ["10", "1", "20"], labels=list("012")), [])

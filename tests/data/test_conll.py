@@ -165,6 +165,7 @@ def test_a_failed_write_keeps_the_file(saved, predictions, message):
         ("1|가|B-X\n2| |I-X\n", {}, [["가", " "]], "B-X I-X"),
         ("中 B-X\n\u3000 O\n  O\n", {}, [["中", "\u3000", " "]], "B-X O O"),
         ("科0|B-X\n技1|I-X\n20|O\n01|O\n", {}, [["科", "技", "2", "0"]], "B-X I-X O O"),
+        ("科0|B-X\n技1|I-X\n馆10|I-X\n712|O\n", {}, [["科", "技", "馆", "7"]], "B-X I-X I-X O"),
         ("#|SYM\nyolo|X\n\n#tag|X\n", {"labels": ["SYM", "X"]}, [["#", "yolo"], ["#tag"]], "SYM X X"),
         ("第0|O\n2020|O\n", {}, [["第0", "2020"]], "O O"),
         ("第0|O\n10|O\n", {}, [["第0", "10"]], "O O"),

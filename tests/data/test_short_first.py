@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_seqlab as ksl
-from tests.helpers import SLOW_WHERE_COMPILED, assert_close
+from tests.helpers import SLOW_WHERE_COMPILED, assert_close, quick_on_torch_only
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat"]
 TOKENIZER = ksl.data.WordPieceTokenizer([*["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "."], *WORDS])
@@ -107,6 +107,14 @@ def test_only_a_models_own_training_counts():
         assert model.evaluate(data, verbose=0) == 1
         history = model.fit(data, epochs=3, validation_data=data, verbose=0).history
         assert (history["loss"], history["val_loss"]) == ([0, 0, 1], [1, 1, 1])
+
+
+@quick_on_torch_only
+def test_steps_on_another_dataset_count_too():
+    data, model = dataset(short_first=9, short_sequence_rate=0), counting()
+    model.fit(data, verbose=0)
+    model.fit(dataset(short_first=1), verbose=0)
+    assert model.fit(data, verbose=0).history["loss"] == [1]  # steps 12 to 17
 
 
 @pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=SLOW_WHERE_COMPILED)])

@@ -132,6 +132,24 @@ def test_a_confidence_is_the_probability_of_the_word_between_its_neighbours():
     assert (found.text, found.words[0].confidence < 1e-4) == ("a", True)  # a letter was left out
 
 
+def test_words_without_a_separator_share_the_frames_between_them():
+    labels = ["<blank>", "▁a", "▁b"]
+    logits = normal(1, 6, 3) / 4 + saying(labels, "▁a", *["<blank>"] * 4, "▁b") / 4
+    (found,) = CTCDecoder(labels)(logits, return_details=True)
+    first, second = (reference.texts(half, ["", " a", " b"]) for half in np.split(logits[0], 2))
+    assert_close([word.confidence for word in found.words], [first["a"], second["b"]])
+
+
+def test_a_very_rare_word_keeps_its_own_probability(model):
+    model.write_text(arpa(ngrams := NGRAMS | {("ab",): (-14, -0.2)}))
+    decoder = CTCDecoder(LABELS, language_model=model, language_model_weight=1, word_bonus=0, num_beams=99)
+    logits = normal(1, 2, 4)
+    wanted = math.log(
+        reference.texts(logits[0], LABELS)["ab"] * 10 ** reference.sentence_log10(ngrams, ["ab"])
+    )
+    assert_close(scores(decoder, logits)["ab"], wanted)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_stream_gives_what_the_whole_gives(model, seed):
     rng = np.random.default_rng(seed)

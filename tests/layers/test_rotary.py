@@ -27,6 +27,15 @@ def test_a_prompt_and_then_single_steps_go_on_counting_real_steps():
         assert_close(outputs[row, MASK[row]], wanted)
 
 
+def test_a_step_that_overwrites_a_slot_takes_that_slots_position():
+    x = normal(1, 5, 8)
+    block, weights = built(layers.TransformerDecoder(6, 2, rotary=True, rotary_base=9), x.shape)
+    _, cache = block(x, cache=block.empty_cache(1, 5), cache_index=0)
+    found, _ = block(x[:, 4:], cache=cache, cache_index=2)
+    wanted = transformer.encoder_block(weights, x[0, [0, 1, 4]], causal=True, rotary_base=9)
+    assert_close(found[0], wanted[2:])
+
+
 def test_chosen_steps_keep_their_positions_and_their_window():
     block, _ = built(layers.TransformerEncoder(6, 2, rotary=True, sliding_window=2), X.shape)
     chosen, rows = np.array([[4, 1]] * 5), np.arange(5)[:, None]

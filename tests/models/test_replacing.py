@@ -233,3 +233,12 @@ def test_refusals():
     tied.add(ksl.layers.MaskedLMHead(embedding))
     with pytest.raises(ValueError, match="belong to another"):
         replace_layers(tied)
+
+
+@quick_on_torch_only
+def test_the_penalty_on_a_wrappers_outputs_stays():
+    wrapper = stock.Bidirectional(stock.GRU(2), activity_regularizer=keras.regularizers.L2(0.5))
+    original = keras.Sequential([keras.Input((None, 4)), wrapper])
+    model = replace_layers(original)
+    assert_close(model(X[:1]), outputs := array(original(X[:1])))
+    assert_close(sum(map(array, model.losses)), 0.5 * np.square(outputs).sum())

@@ -46,6 +46,7 @@ def texts_of(entities):
         ("a Rolls-Royce, a Rolls-Royce.", ["Rolls-Royce"] * 2),
         ("(U.S.), a U.S. a Paris.", ["U.S.", "U.S.", "Paris"]),
         ("Neil's a Neil'Hara, Rolls-Royce's", ["Neil", "s", "Neil'Hara", "Rolls-Royce", "s"]),
+        ("Neil\u2019Hara, Neil\u2019s", ["Neil\u2019Hara", "Neil", "\u2019", "s"]),
         ("@user, #tag.", ["@user", "#tag"]),
         ("a http://x.org/y.", ["http://x.org/y"]),
         ("Paris-London, Paris/London", ["Paris", "London"] * 2),

@@ -299,3 +299,18 @@ def test_bad_arguments(small):
         stream(np.ones((2, 1, 3)))
     with pytest.raises(ValueError, match="indices in the batch of 1"):
         stream.reset([1])
+
+
+@quick_on_torch_only
+def test_the_caller_may_reuse_its_arrays_before_finish():
+    steps, start = keras.Input((None, 3)), keras.Input((2,))
+    model = keras.Model(
+        [steps, start], layers.GRU(2, **STEPS)(layers.Subsample(2)(steps), initial_state=start)
+    )
+    randomize(model)
+    inputs, stream = [normal(1, 1, 3), normal(1, 2, seed=1)], Stream(model)
+    wanted = ops.convert_to_numpy(model(inputs))
+    stream(inputs)  # half a group, so the GRU has not begun
+    for values in inputs:
+        values[:] = 9
+    assert_close(stream.finish(), wanted)

@@ -196,6 +196,17 @@ def test_a_window_may_begin_inside_an_entity_but_a_sentence_may_not():
     assert_close(ksl.losses.CRF(reduction=None)(y, model(x)), np.array(wanted), 1e-4)
 
 
+@pytest.mark.parametrize("overlap", [0, 2, 3])
+def test_only_the_ends_of_a_sentence_are_not_cut_although_other_windows_see_them(overlap):
+    (x,) = batch(tagger(crf=True), [["a", "cat", "sat", "new", "yorks"]], None, max_length=6, overlap=overlap)
+    for key, end in ("cut_before", 0), ("cut_after", -1):
+        wanted = np.zeros_like(x["word_mask"])
+        for row, own in zip(wanted, x["word_mask"], strict=True):
+            row[np.flatnonzero(own)[end]] = True
+        wanted[end] = False
+        np.testing.assert_array_equal(x[key], wanted)
+
+
 @quick_on_torch_only
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_it_learns_through_windows_and_empty_sentences(dtype):
