@@ -77,7 +77,8 @@ def join(recordings: list[tuple], copies: int, vary: bool = False) -> tuple[list
             sound = np.concatenate([np.pad(sound, (0, rng.integers(RATE // 10))) for sound in sounds])
             if vary and args.live:  # a microphone is open before the first word
                 sound = np.pad(sound, (rng.integers(RATE // 2), 0))
-                sound += rng.normal(0, 10 ** rng.uniform(-3.5, -1.3), len(sound))
+                if rng.random() < 0.8:  # the others begin with exact silence, as edited recordings do
+                    sound += rng.normal(0, 10 ** rng.uniform(-3.5, -1.3), len(sound))
             x.append(LiveFeatures(RATE)(sound) if args.live else features(sound))
             y.append(labels_of([word for words in transcripts for word in words]))
     return x, y

@@ -1,6 +1,7 @@
 """The labelling examples on small files of a user's own."""
 
 import importlib
+import itertools
 import re
 
 import numpy as np
@@ -77,12 +78,13 @@ def test_live_dictation_from_a_list(run, tmp_path, options):
         wavfile.write(tmp_path / name, rate, np.stack([sound, sound / 2], axis=1).astype("float32"))
         return f"{name};{' '.join(words).capitalize()}.\n"
 
-    lines = [
-        say(f"{n}.wav", words, 16000) for n, words in enumerate(["ao", "oa", "aa", "oo", "a", "oao"] * 3)
-    ]
+    # With only a few different strings, the model would learn them by heart.
+    strings = [words for size in range(1, 5) for words in itertools.product("ao", repeat=size)]
+    strings.remove(tuple("aooa"))
+    lines = [say(f"{n}.wav", words, 16000) for n, words in enumerate(strings)]
     (tmp_path / "list.csv").write_text("".join(lines))
     say("new.wav", "aooa", 44100)
-    printed = run("dictate_digits", "list.csv", "--live", "--epochs", 16, "--transcribe", "new.wav", *options)
+    printed = run("dictate_digits", "list.csv", "--live", "--epochs", 10, "--transcribe", "new.wav", *options)
     *so_far, last = printed.split("without an error")[1].splitlines()[1:]
     assert last == "new.wav: a o o a"
     times = [float(line.split(" s ")[0]) for line in so_far]  # the texts are guesses, which may be revised
