@@ -110,8 +110,16 @@ def test_between_stock_layers(names, subtests):
 
 
 class Total(keras.losses.Loss):
+    """The sum of the scores, with a gradient of 1 that is computed from them, as a real loss's is.
+
+    Given a constant gradient, TensorFlow's graph optimizer can drop the order between reading a probe's
+    `direction` and updating it, with Keras's own layers too.
+    The backward pass then sometimes reads the updated value.
+    """
+
     def call(self, _, scores):
-        return ops.sum(scores)
+        total = ops.sum(scores)
+        return total * ops.where(ops.isnan(total), float("nan"), 1.0)
 
 
 def fit_runs():
