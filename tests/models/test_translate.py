@@ -66,8 +66,8 @@ def echo(tokenizer):
 def test_every_model_learns_to_translate_and_does_so_after_loading(tokenizer, kind, tmp_path):
     keras.utils.set_random_seed(0)
     model = KINDS[kind](tokenizer)
-    model.compile(keras.optimizers.Adam(1e-2))
-    model.fit(model.make_dataset(SOURCES, TARGETS, tokenizer=tokenizer, lengths=1), epochs=300, verbose=0)
+    model.compile(keras.optimizers.Adam(3e-3))  # at 1e-2, the non-autoregressive model can get stuck
+    model.fit(model.make_dataset(SOURCES, TARGETS, tokenizer=tokenizer, lengths=1), epochs=500, verbose=0)
     assert model.translate(SOURCES, tokenizer) == TARGETS
     model.save(tmp_path / "model.keras")
     tokenizer.save_pretrained(tmp_path)
