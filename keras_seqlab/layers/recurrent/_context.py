@@ -108,7 +108,11 @@ def check_read(layer: Any, context: Context | None) -> None:
 
 
 def shapes_of(context: Nested) -> Nested:
-    return tree.map_structure(lambda x: tuple(x.shape) if hasattr(x, "shape") else None, context)
+    def shape_of(x: Tensor) -> tuple[int | None, ...]:
+        # In an export JAX has symbols for the open sizes, and `tree` would not take those for a shape.
+        return tuple(size if isinstance(size, int) else None for size in x.shape)
+
+    return tree.map_structure(lambda x: shape_of(x) if hasattr(x, "shape") else None, context)
 
 
 def build_for(layer: keras.Layer, sequences: Tensor, context: Nested) -> None:
