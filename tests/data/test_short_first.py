@@ -110,11 +110,13 @@ def test_only_a_models_own_training_counts():
 
 
 @quick_on_torch_only
-def test_steps_on_another_dataset_count_too():
+@pytest.mark.parametrize("shares_a_history", [False, True])
+def test_steps_on_another_dataset_count_too(shares_a_history):
     data, model = dataset(short_first=9, short_sequence_rate=0), counting()
-    model.fit(data, verbose=0)
-    model.fit(dataset(short_first=1), verbose=0)
-    assert model.fit(data, verbose=0).history["loss"] == [1]  # steps 12 to 17
+    options = {"callbacks": [keras.callbacks.History()] * shares_a_history, "verbose": 0}
+    model.fit(data, **options)
+    model.fit(dataset(short_first=1), **options)
+    assert model.fit(data, **options).history["loss"][-1] == 1  # steps 12 to 17
 
 
 @pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=SLOW_WHERE_COMPILED)])

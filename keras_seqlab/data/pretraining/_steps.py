@@ -15,19 +15,18 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.method: str | None = None  # of the model, in which the latest pass began
-        self._run: int | None = None
+        self._run: list[int] | None = None
         self._steps: Iterator[int] = itertools.count()
 
     def begin(self) -> None:
         call = _internals.trainer_call()
         self.method = call and call.method
         if call is not None and call.method == "fit":
-            done, run = (
-                _internals.batches_done(call.model.optimizer),
-                id(getattr(call.model, "history", None)),
-            )
+            done = _internals.batches_done(call.model.optimizer)
+            # Each `fit` starts a new list of epochs, so the list tells runs apart without holding the model.
+            run = getattr(getattr(call.model, "history", None), "epoch", [])
             # Within a run the optimizer lags behind the batches that have been read ahead.
-            if run != self._run or not done:
+            if run is not self._run or not done:
                 self._run, self._steps = run, itertools.count(done)
 
     def next(self) -> int:
