@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import layers, tree
 
-from keras_seqlab import _internals
+from keras_seqlab import _habits, _internals
 from keras_seqlab.layers import BRNN, GRU, LSTM, MultiHeadAttention, SimpleRNN
 from keras_seqlab.models._comparing import differences
 
@@ -62,7 +62,8 @@ def replace_layers(model: keras.Model) -> keras.Model:
             "`get_config` and `build` do not make. Use `ksl.layers` in place of `keras.layers` in the "
             "model's code."
         )
-    for note in copier.notes + differences(model, copy):
+    # Comparing the models cannot find a mask that both of them lose.
+    for note in copier.notes + _habits.lost_masks(copy) + differences(model, copy):
         warnings.warn(note, stacklevel=2)
     return copy
 
@@ -90,7 +91,6 @@ class _Copier:
             uncompiled = keras.Model(model.input, model.output, name=model.name)
             copy = keras.models.clone_model(uncompiled, clone_function=self)
         _internals.set_own_trainable(copy, model.trainable)
-        self.notes += _lost_masks(copy)
         if model.compiled:
             try:
                 arguments = tree.map_structure(_fresh, _internals.compile_arguments(model))
@@ -163,21 +163,6 @@ def _has_a_graph(model: Any) -> bool:
 
 def _inputs_of(model: keras.Sequential) -> list[keras.KerasTensor]:
     return getattr(model, "inputs", [])  # it has none until it is built
-
-
-def _lost_masks(model: keras.Model) -> list[str]:
-    """Comparing the models cannot find these, since both then count padding."""
-    graph = _internals.graph_of(model)
-    return [
-        f"The TimeDistributed '{layer.name}' drops the mask, so the later layers, the loss and the metrics "
-        "count padding, in the copy as in the original. A `Dense` treats each time step alone anyway, so "
-        "use it without the wrapper, which has no weights of its own. For another layer, set "
-        "`supports_masking = True` on the wrapper, and again after each `load_model`."
-        for layer, args, kwargs, _ in ([] if graph is None else _internals.calls_in(graph))
-        if type(layer) is layers.TimeDistributed
-        and not layer.supports_masking
-        and any(map(_internals.has_symbolic_mask, tree.flatten([args, kwargs])))
-    ]
 
 
 def _differs(layer: keras.Layer) -> str | None:
