@@ -18,6 +18,11 @@ from keras_seqlab.data.batching._order import MakeBatch, Playlist
 
 Logs = dict[str, Any] | None
 
+_UPGRADE = (
+    " To continue a run that release 0.1.0 began, train the tokenizer with `any_script=False`, and give "
+    "`Corpus` a CSV or TSV file with `table=False`."
+)
+
 
 class Resume(keras.callbacks.Callback):
     """Saves a training run at regular steps, and continues from the last save when the script runs again.
@@ -55,8 +60,8 @@ class Resume(keras.callbacks.Callback):
     TensorFlow traces the first batch shape separately from later ones, and the traces can round differently.
     So on TensorFlow, a `BucketedDataset` with several lengths resumes up to rounding, and not bit for bit.
 
-    Release 0.1.0 sorted the sequences of a `BucketedDataset` by length, even without shuffling or without
-    targets. A run that was started with that release continues in that order.
+    Release 0.1.0 sorted the sequences of a `BucketedDataset` by length, even without shuffling. A run that
+    was started with that release continues in that order.
 
     Args:
         folder: Where to keep the checkpoint, `checkpoint.npz`. Every worker reads it, and the first one
@@ -260,9 +265,10 @@ class Resume(keras.callbacks.Callback):
 
         def refuse(part: str, found: str) -> None:
             if found:
+                is_of_text = part == "dataset" and isinstance(self._data, PretrainingDataset)
                 raise ValueError(
                     f"The checkpoint in '{self.folder}' is from another {part}: {found}. Choose another "
-                    "folder, or delete this one to start over."
+                    f"folder, or delete this one to start over.{_UPGRADE * is_of_text}"
                 )
 
         refuse("dataset", _settings.differences(saved.settings["dataset"], self._settings["dataset"]))

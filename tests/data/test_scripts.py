@@ -102,8 +102,20 @@ def test_a_cached_vocabulary_keeps_the_rules_that_it_was_learned_by(tmp_path):
     options["cache"] = tmp_path / "old"
     entry = corpus._entry(options["cache"], "vocabulary", verbose=False, size=30, lowercase=True)
     entry.arrays(lambda tokens: tokens.extend(list(json.dumps(old).encode())), tokens="u1")
-    with pytest.warns(UserWarning, match="another `cache`"):
+    with pytest.warns(UserWarning, match="`any_script=True`"):
         assert ids(WordPieceTokenizer.train(corpus, **options), "कल", "कुल") == [(9,), (9,)]
+
+
+def test_the_rules_can_be_chosen(tmp_path):
+    corpus = Corpus.from_texts(["कल कुल केल"])
+    options = {"vocabulary_size": 30, "cache": tmp_path, "verbose": False}
+    for any_script, different in [(None, 3), (False, 1), (True, 3)] * 2:
+        tokenizer = WordPieceTokenizer.train(corpus, any_script=any_script, **options)
+        assert len(set(ids(tokenizer, "कल", "कुल", "केल"))) == different
+    as_released = [*SPECIAL, "##क", "##ल", "क", "ल", "कल"]
+    assert list(WordPieceTokenizer.train(corpus, any_script=False, **options).vocabulary) == as_released
+    english = WordPieceTokenizer.train(Corpus.from_texts(["a cat"]), any_script=True, **options)
+    assert len(english.tokenize(["ปา ป"])[0].token_ids) == 3  # BERT's own rules see two words
 
 
 def test_only_the_start_of_a_huge_text_is_read(tokenizer, monkeypatch):

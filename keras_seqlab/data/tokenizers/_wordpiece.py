@@ -130,23 +130,22 @@ def identity(pipeline: tokenizers.Tokenizer) -> dict[str, Any]:
 
 
 def train(
-    corpus: Corpus, size: int, rules: Rules, cache: PathLike | None, verbose: bool
+    corpus: Corpus, size: int, rules: Rules, any_script: bool | None, cache: PathLike | None, verbose: bool
 ) -> tokenizers.Tokenizer:
     """A pipeline from the cache, or else from the corpus.
 
-    An entry is a list of tokens for BERT's own rules, or a record that names its rules. The recipe cannot
-    name them, since they are known only once the corpus has been read.
+    An entry is a list of tokens for BERT's own rules, or a record that names its rules. With
+    `any_script=None` the key cannot name them, since they are known only once the corpus has been read.
     """
-    accents = {} if rules.strips == rules.lowercase else {"strip_accents": rules.strips}
-    entry = corpus._entry(
-        cache, "vocabulary", verbose=verbose, size=size, lowercase=rules.lowercase, **accents
-    )
+    key = {} if rules.strips == rules.lowercase else {"strip_accents": rules.strips}
+    key |= {} if any_script is None else {"any_script": any_script}
+    entry = corpus._entry(cache, "vocabulary", verbose=verbose, size=size, lowercase=rules.lowercase, **key)
 
     def write(tokens: ArrayWriter) -> None:
-        learned, any_script = _learn_vocabulary(corpus, size, rules, verbose)
+        learned, chosen = _learn_vocabulary(corpus, size, rules, any_script, verbose)
         corpus._check_unchanged(entry)
-        record = {"tokens": learned, "any_script": any_script}
-        tokens.extend(list(json.dumps(record if any_script or _is_foreign(learned) else learned).encode()))
+        record = {"tokens": learned, "any_script": chosen}
+        tokens.extend(list(json.dumps(record if chosen or _is_foreign(learned) else learned).encode()))
 
     stored = json.loads(entry.arrays(write, tokens="u1")["tokens"].tobytes())
     if isinstance(stored, dict):
@@ -155,7 +154,7 @@ def train(
     if rules.strips and _is_foreign(stored):
         warnings.warn(
             f"'{entry.cache}' holds a vocabulary of release 0.1.0, which still strips vowel signs and "
-            "other marks that distinguish words. For a new model, use another `cache` folder.",
+            "other marks that distinguish words. For a new model, pass `any_script=True`.",
             stacklevel=3,
         )
     return build_pipeline(stored, rules)
@@ -165,7 +164,9 @@ def _is_foreign(tokens: list[str]) -> bool:
     return sum(bool(_FOREIGN_MERGE.search(token)) for token in tokens) > len(tokens) / 100
 
 
-def _learn_vocabulary(corpus: Corpus, size: int, rules: Rules, verbose: bool) -> tuple[list[str], bool]:
+def _learn_vocabulary(
+    corpus: Corpus, size: int, rules: Rules, any_script: bool | None, verbose: bool
+) -> tuple[list[str], bool]:
     """Returns at most `size` tokens, and whether they need the rules for any script.
 
     The special tokens come first, then single characters, then merges in the order learned.
@@ -173,10 +174,11 @@ def _learn_vocabulary(corpus: Corpus, size: int, rules: Rules, verbose: bool) ->
     if verbose:
         print("Counting characters")
     raw = _count(sentence for _, sentence in corpus.sentences(verbose=verbose))
-    # The last range is that of decomposed Hangul.
-    foreign = {*re.findall(f"[{_scripts.UNSPACED}\u1100-\u11ff]", "".join(raw))}
-    foreign.update(losing_marks(raw) if rules.lowercase or rules.strips else ())
-    any_script = sum(raw[character] for character in foreign) > _STRAY * raw.total()
+    if any_script is None:
+        # The last range is that of decomposed Hangul.
+        foreign = {*re.findall(f"[{_scripts.UNSPACED}\u1100-\u11ff]", "".join(raw))}
+        foreign.update(losing_marks(raw) if rules.lowercase or rules.strips else ())
+        any_script = sum(raw[character] for character in foreign) > _STRAY * raw.total()
     rules = dataclasses.replace(rules, any_script=any_script)
     pipeline = build_pipeline([], rules)
     normalize = pipeline.normalizer.normalize_str

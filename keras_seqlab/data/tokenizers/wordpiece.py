@@ -89,6 +89,7 @@ class WordPieceTokenizer(Tokenizer):
         vocabulary_size: int,
         lowercase: bool = True,
         strip_accents: bool | None = None,
+        any_script: bool | None = None,
         cache: PathLike | None = None,
         verbose: bool = True,
     ) -> Self:
@@ -120,13 +121,16 @@ class WordPieceTokenizer(Tokenizer):
                 so size the model by `tokenizer.vocabulary_size`.
             lowercase: Whether to lowercase text. With False, no marks are stripped by default either.
             strip_accents: Whether to strip the accents of Latin letters. By default, as `lowercase`.
+            any_script: True for the rules for any script, and False for BERT's original ones, which release
+                0.1.0 always used. By default, the corpus decides.
             cache: A folder that keeps the vocabulary for later runs, as for `PretrainingDataset`.
             verbose: Whether to show progress.
         """
         size = _checks.count("vocabulary_size", vocabulary_size, minimum=len(_wordpiece.SPECIAL_TOKENS) + 1)
         rules = _wordpiece.Rules(bool(lowercase), None if strip_accents is None else bool(strip_accents))
         tokenizer = cls.__new__(cls)
-        pipeline = _wordpiece.train(as_corpus(corpus), size, rules, cache, verbose)
+        any_script = None if any_script is None else bool(any_script)
+        pipeline = _wordpiece.train(as_corpus(corpus), size, rules, any_script, cache, verbose)
         tokenizer._adopt(pipeline, _wordpiece.SPECIAL_TOKENS)
         return tokenizer
 
