@@ -26,6 +26,34 @@ def test_rows_keep_the_order_given(options):
     assert served(data) == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11]]
 
 
+class SumsItsInputs(keras.Model):
+    """It trains without targets, as a model with `add_loss` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.idle = self.add_weight(shape=(), initializer="zeros")
+
+    def call(self, x):
+        first = keras.ops.cast(x[:, 0], "float32")
+        self.add_loss(keras.ops.sum(first) ** 2 + 0 * self.idle)
+        return first
+
+
+@pytest.mark.filterwarnings("ignore:`predict` returns")
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_fit_shuffles_sequences_without_targets(shuffle):
+    rows = [[index] * (1 + index % 2) for index in range(1, 17)]
+    data, model = BucketedDataset(rows, batch_size=4, shuffle=shuffle), SumsItsInputs()
+    with_targets = BucketedDataset(rows, np.zeros(16), batch_size=4, shuffle=shuffle)
+    model.compile("sgd")
+    losses = model.fit(data, epochs=3, verbose=0).history["loss"]
+    for epoch, loss in enumerate(losses):
+        with_targets.epoch = epoch
+        assert_close(loss, np.mean([x[:, 0].sum() ** 2 for x, _ in with_targets]))
+    assert (len(set(losses)) > 1) == shuffle
+    assert model.predict(data, verbose=0).tolist() == list(range(1, 17))
+
+
 def test_ordered_batches_may_agree_at_first_and_then_differ_on_any_axis():
     shapes = [(4, 2)] * 4 + [(3, 1), (2, 1), (5, 3)]
     x = [np.full(shape, index + 1) for index, shape in enumerate(shapes)]

@@ -28,7 +28,8 @@ class BucketedDataset(keras.utils.PyDataset):
 
     With `shuffle=False` or without targets, the sequences keep the order given, and each batch is padded to
     the first of `lengths` that holds it. `model.predict` also keeps the order, but pads all batches to one
-    length. Predicting never advances `epoch`.
+    length. Predicting never advances `epoch`. Once `fit` trains on a dataset without targets, it is shuffled
+    like any other.
 
     **Checks of the targets.** When `fit` or `evaluate` begins, these raise an error:
 
@@ -57,7 +58,7 @@ class BucketedDataset(keras.utils.PyDataset):
         batch_size: The number of sequences in a batch.
         lengths: The lengths to pad to. Given a number, the dataset chooses that many lengths so as to pad
             least.
-        shuffle: Whether sequences with targets are grouped by length, and shuffled for each epoch.
+        shuffle: Whether the sequences for training are grouped by length, and shuffled for each epoch.
         augment: A function `(x, rng) -> x` that varies each batch of inputs, except in prediction.
         seed: Together with the epoch and the index, it determines a batch.
         **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
@@ -180,6 +181,9 @@ class BucketedDataset(keras.utils.PyDataset):
         self._epochs.begin(self.batch_size)
 
     def on_epoch_end(self) -> None:
+        # `fit` calls this before its first epoch too. A model with `add_loss` trains without targets.
+        if (call := _internals.trainer_call()) is not None and call.method == "fit":
+            self._keeps_order = not self._shuffle
         self._epochs.end(len(self))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -274,7 +278,7 @@ class BucketedDataset(keras.utils.PyDataset):
             "batch_size": self.batch_size,
             "lengths": self.lengths,
             "shuffle": self._shuffle,
-            "keeps order": self._keeps_order,
+            "keeps order": not self._shuffle,
             "augment": self._augment is not None,
             "seed": self._seed,
             "digest of the rows": digest(row for column in tree.flatten(self._parts) for row in column.rows),
