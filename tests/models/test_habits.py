@@ -96,6 +96,25 @@ def test_a_classifier_takes_class_weights_by_name():
     assert model.make_dataset(["a"], ["no"], TOKENIZER, class_weight={"yes": 5})[0][2].tolist() == [1]
 
 
+@pytest.mark.parametrize("options", [{}, {"task": "multi_label"}], ids=["regression", "multi_label"])
+@quick_on_torch_only
+def test_a_classifier_with_one_logit_takes_class_weights(options):
+    model = models.BertClassifier(encoder(), 1, **options)
+    randomize(model)
+    data, weights = model.make_dataset(TEXTS, [1, 0, 0], TOKENIZER, shuffle=False), {0: 2, 1: 5}
+    weighted = model.make_dataset(TEXTS, [1, 0, 0], TOKENIZER, class_weight=weights)
+    x, y = data[0]
+    expected = np.mean([5, 2, 2] * np.logaddexp(0, (1 - 2 * y) * model.predict_on_batch(x))[:, 0])
+    for given, class_weight in (
+        ((x, y), weights),
+        ((x, y[:, 0]), weights),
+        ((data,), weights),
+        ((weighted,), None),
+    ):
+        model.compile(keras.optimizers.SGD(0.0), keras.losses.BinaryCrossentropy(from_logits=True))
+        assert_close(model.fit(*given, class_weight=class_weight, verbose=0).history["loss"][0], expected)
+
+
 def test_a_tagger_weighs_each_word_by_its_tag(tmp_path):
     model = make("tagger")
     model.compile(keras.optimizers.SGD(0.0))

@@ -156,7 +156,7 @@ class BertClassifier(BertTask):
                 each class. For "regression", a number for each output.
             **options: Passed to `BucketedDataset`, such as `batch_size` and `sample_weight`. A "single_label"
                 model also takes `class_weight` by name or id. A label that it leaves out has the weight 1,
-                and an unknown label raises an error.
+                and an unknown label raises an error. With one output, the keys are the targets 0 and 1.
         """
         limit = rows.row_limit(self.encoder, tokenizer, max_length, segments=1 if pairs is None else 2)
         inputs = rows.whole_texts(tokenizer, texts, pairs, limit, truncate)
@@ -170,7 +170,7 @@ class BertClassifier(BertTask):
                 options["class_weight"] = {index: weights[index] for index in weights.keys() & ids}
             return rows.dataset(inputs, ids, **options)
         vectors = [self._target_vector(target, f"targets[{index}]") for index, target in enumerate(targets)]
-        return rows.dataset(inputs, vectors, **options)
+        return rows.dataset(inputs, vectors, class_weight=weights, **options)
 
     def score(
         self,
@@ -347,6 +347,8 @@ class BertClassifier(BertTask):
         return vector.astype("float32")
 
     def _weights_by_id(self, class_weight: Any) -> dict[int, float]:
+        if self.num_classes == 1:  # Keras's usual binary classifier, whose targets are 0 and 1
+            return _class_weights.by_id(class_weight, (), 2)
         if self.task != "single_label":
             raise ValueError(
                 f"`class_weight` needs one class for each text, which task={self.task!r} does not have. Give "
