@@ -253,6 +253,21 @@ def batches_done(optimizer: Any) -> int:
     return int(keras.ops.convert_to_numpy(getattr(optimizer, "inner_optimizer", optimizer)._iterations))
 
 
+def schedule_of(optimizer: Any) -> Any:
+    """The schedule, if the optimizer has one. The public `learning_rate` is its present value."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+
+
+def copy_decay_exclusions(optimizer: Any, copy: Any, variables: list[tuple[Any, Any]]) -> None:
+    """`exclude_from_weight_decay` leaves no trace in a config. `variables` pairs old weights and new."""
+    optimizer, copy = (getattr(each, "inner_optimizer", each) for each in (optimizer, copy))
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    if keys or pattern:
+        excluded = [new for old, new in variables if optimizer._var_key(old) in keys]
+        copy.exclude_from_weight_decay(excluded, pattern and [pattern.pattern])
+
+
 def index_of(optimizer: keras.Optimizer, variable: Any) -> int:
     """The variable's place in the list that the optimizer was built for."""
     return optimizer._get_variable_index(variable)
@@ -335,15 +350,16 @@ def replace_next_step(model: keras.Model, step: Callable[..., Any]) -> None:
     model.train_function = once
 
 
-def before_training(watch: Callable[[keras.Model, dict[str, Any]], None]) -> None:
-    """Shows `watch` each model that `fit` or `train_on_batch` is called on, and the arguments by name."""
+def before_training(*watchers: Callable[[keras.Model, dict[str, Any]], None]) -> None:
+    """Shows them each model that `fit` or `train_on_batch` is called on, and the arguments by name."""
 
     def watched(method: Callable) -> Callable:
         names = list(inspect.signature(method).parameters)[1:]
 
         @functools.wraps(method)
         def train(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-            watch(model, dict(zip(names, args, strict=False)) | kwargs)
+            for watch in watchers:
+                watch(model, dict(zip(names, args, strict=False)) | kwargs)
             return method(model, *args, **kwargs)
 
         return train

@@ -1,7 +1,6 @@
 """One test for each use of something that Keras does not promise. A failure here names what has changed."""
 
 import functools
-import warnings
 
 import keras
 import numpy as np
@@ -10,7 +9,7 @@ from keras import ops
 
 import keras_seqlab as ksl
 from keras_seqlab import _backend, _internals
-from tests.helpers import BACKEND, quick_on_torch_only
+from tests.helpers import BACKEND
 
 pytestmark = pytest.mark.contract
 
@@ -290,35 +289,19 @@ def test_class_weights_on_a_tagger_are_told(method):
     getattr(classifier, method)(x, np.eye(3), class_weight={0: 1, 1: 5})
 
 
-@pytest.mark.parametrize("layout", ["functional", "nested", "without an input"])
-@quick_on_torch_only
-def test_a_mask_that_time_distributed_drops_is_told_once(layout):
-    ids = np.array([[1, 2, 0]])
+def test_schedule_of():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 5)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(schedule))
+    assert _internals.schedule_of(optimizer) is schedule
 
-    def told(mask_zero=True, kind=ksl.layers.GRU, passes_it_on=None):
-        top = keras.layers.TimeDistributed(keras.layers.Dense(1), name="top")
-        top.supports_masking = top.supports_masking if passes_it_on is None else passes_it_on
-        middle = kind(2, return_sequences=True)
-        middle.supports_masking = True
-        model = keras.Sequential([keras.layers.Embedding(3, 2, mask_zero=mask_zero), middle, top])
-        if layout != "without an input":
-            inputs = keras.Input((3,), dtype="int32")
-            outputs = model(inputs) if layout == "nested" else top(middle(model.layers[0](inputs)))
-            model = keras.Model(inputs, outputs)
-        model.compile("sgd", "mse", run_eagerly=True)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for _ in range(2):
-                model.train_on_batch(ids, np.ones((1, 3, 1)))
-        counts_padding = not np.isclose(
-            *(model.test_on_batch(ids, y[..., None]) for y in (ids, ids + ~(ids > 0)))
-        )
-        return sum("TimeDistributed 'top' drops" in str(each.message) for each in caught), counts_padding
 
-    times, counts_padding = told()
-    assert times == counts_padding  # which depends on the version of Keras
-    assert told(passes_it_on=False) == (1, True)
-    assert told(passes_it_on=True) == (0, False)
-    assert told(mask_zero=False)[0] == told(kind=keras.layers.GRU)[0] == 0
+def test_copy_decay_exclusions():
+    old, new = ([keras.Variable([1.0], name=name) for name in ("first", "second", "third")] for _ in range(2))
+    optimizer, copy = (keras.optimizers.SGD(0.5, weight_decay=1.0) for _ in range(2))
+    optimizer.exclude_from_weight_decay(old[:1], ["second"])
+    _internals.copy_decay_exclusions(optimizer, copy, list(zip(old, new, strict=True)))
+    copy.apply([ops.zeros((1,))] * 3, new)
+    assert [variable.numpy().item() for variable in new] == [1, 1, 0.5]
 
 
 def test_batches_done():

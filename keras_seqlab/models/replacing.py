@@ -101,6 +101,8 @@ class _Copier:
                 )
             else:
                 copy.compile(**arguments)
+                pairs = list(zip(model.weights, copy.weights, strict=False))
+                _internals.copy_decay_exclusions(model.optimizer, copy.optimizer, pairs)
         return copy
 
     def _layer(self, layer: keras.Layer) -> keras.Layer:
@@ -115,6 +117,7 @@ class _Copier:
             _build_like(copy, layer)
             _move_state(layer, copy)
         copy.activity_regularizer = layer.activity_regularizer
+        copy.supports_masking |= layer.supports_masking  # which the user may have set by hand
         _internals.set_own_trainable(copy, layer.trainable)
         return copy
 

@@ -192,6 +192,31 @@ def test_it_tells_where_time_distributed_drops_the_mask():
     assert_close(model.test_on_batch(IDS, np.where(MASK[..., None], y, 9)), model.test_on_batch(IDS, y))
 
 
+@quick_on_torch_only
+def test_a_mask_that_is_passed_on_by_hand_still_is():
+    parts = stock.Conv1D(2, 3, padding="causal"), stock.GRU(2, return_sequences=True)
+    parts = map(passing_masks, [*parts, stock.TimeDistributed(stock.Dense(1))])
+    original = keras.Sequential(
+        [keras.Input((3,), dtype="int32"), stock.Embedding(6, 4, mask_zero=True), *parts]
+    )
+    model, ids = replace_layers(original), np.array([[1, 2, 0]])
+    model.compile("sgd", "mse")
+    assert_close(*(model.test_on_batch(ids, np.array([[[1.0], [1.0], [last]]])) for last in (0, 9)))
+
+
+@quick_on_torch_only
+def test_weights_that_are_excluded_from_decay_stay_so():
+    original = keras.Sequential([keras.Input((5, 4)), stock.GRU(2), stock.Dense(1)])
+    randomize(original)
+    optimizer = keras.optimizers.SGD(0.1, weight_decay=1.0)
+    optimizer.exclude_from_weight_decay([original.layers[1].kernel], ["bias"])
+    original.compile(optimizer, "mse")
+    model = replace_layers(original)
+    for each in (original, model):
+        each.train_on_batch(X, np.ones((5, 1)))
+    assert_close(model.get_weights(), original.get_weights())
+
+
 class Times(keras.Layer):
     def __init__(self, factor):
         super().__init__()
