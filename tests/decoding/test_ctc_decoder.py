@@ -341,6 +341,12 @@ def test_words_that_play_no_part_are_named(model):
         CTCDecoder(LABELS, lexicon=["a", "aa", "bb"], language_model=model)
 
 
+class Table(list):
+    """Like a pandas table, it has two axes and yields the names of its columns."""
+
+    ndim = 2
+
+
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [
@@ -356,6 +362,7 @@ def test_words_that_play_no_part_are_named(model):
         (LABELS, {"lexicon": []}, "spell no word of `lexicon`"),
         (LABELS, {"lexicon": ["ab A B"]}, "not one word"),
         (LABELS, {"lexicon": {"ab": ["A", "B"]}}, "no pronunciations"),
+        (LABELS, {"lexicon": Table(["ab"])}, "must be a list of strings"),
         (LABELS, {"lexicon": "a b"}, "no file 'a b'"),
         (LABELS, {"hotwords": "ab"}, "list of strings"),
         (LABELS, {"hotwords": ["a b2"]}, "`hotwords` has 'b2'"),

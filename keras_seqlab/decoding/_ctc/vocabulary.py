@@ -128,7 +128,9 @@ def _fold(word: str) -> str:
 
 
 def _entries(name: str, values: Any) -> list[str]:
-    entries: list = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [None]
+    # A table would yield the names of its columns.
+    is_list = isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1) == 1
+    entries: list = list(values) if is_list else [None]
     if not all(isinstance(entry, str) for entry in entries):
         raise TypeError(f"`{name}` must be a list of strings. Received: {reprlib.repr(values)}.")
     return [entry.strip() for entry in entries if entry.strip()]
