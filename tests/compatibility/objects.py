@@ -6,8 +6,10 @@ import numpy as np
 import keras_seqlab as ksl
 from keras_seqlab import layers, models, optimizers
 from keras_seqlab.models.bert.activation import gelu_tanh
+from tests.helpers import randomize
 
 TEXT = "The cat sat down. Then it slept, unbelievably.\n\nRain fell on the Café. 图书馆 was cold.\n\n" * 3
+MARKED_TEXT = "Мой кот, мои коты. कल कुल केल. ปา ป่า Café."
 PIECES = "[PAD] [UNK] [CLS] [SEP] [MASK] the cat sat . un ##believ ##ably"
 TAGS = ["O", "B-x", "I-x"]
 
@@ -137,6 +139,14 @@ def blstm_crf_tagger():
     return bert(models.BertTagger, {"word_mask": IDS > 4}, optimizer=optimizer, **options)
 
 
+def adjusted_classifier():
+    """Its config records settings that were changed after it was made."""
+    model, x = bert(models.BertClassifier, num_classes=2)
+    model.encoder.blocks[1].output_dense.bias.trainable = False
+    model._dropout.rate = 0.25
+    return model, x
+
+
 def seq2seq(kind, source_size=9, **options):
     model = kind(source_size, 7, 1, 2, 4, 3, **options)
     model.compile()
@@ -197,6 +207,7 @@ MODELS = {
         models.NonAutoregressiveTransformer, length_mode="fixed", max_target_length=4
     ),
     "recurrent_seq2seq": recurrent_seq2seq,
+    "adjusted_classifier": adjusted_classifier,
     "written_by_ctc": lambda: seq2seq(models.NonAutoregressiveTransformer, length_mode="ctc"),
 }
 
@@ -218,6 +229,17 @@ def resumable_run(*, folder=None, callbacks=()):
     data = ksl.data.BucketedDataset(
         STEPS.reshape(10, 1, 4), np.zeros((10, 1, 1)), batch_size=5, shuffle=False
     )
+    resume = [ksl.callbacks.Resume(folder, data, every=1)] if folder else []
+    model.fit(data, epochs=2, shuffle=False, verbose=0, callbacks=[*callbacks, *resume])
+    return model.get_weights()
+
+
+def resumable_in_order(*, folder=None, callbacks=()):
+    """Sequences of several lengths, which the first release would have sorted. Returns the weights."""
+    model = keras.Sequential([keras.Input((None, 4)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(optimizers.BertAdam(0.1), "mse")
+    x = [STEPS[0, :length] for length in (5, 1, 4, 2)]
+    data = ksl.data.BucketedDataset(x, [steps[:, :1] for steps in x], batch_size=2, shuffle=False)
     resume = [ksl.callbacks.Resume(folder, data, every=1)] if folder else []
     model.fit(data, epochs=2, shuffle=False, verbose=0, callbacks=[*callbacks, *resume])
     return model.get_weights()
@@ -254,7 +276,12 @@ def _pretrain(encoder, optimizer, data, folder, callbacks, weights):
     return keras.tree.flatten(model.predict_on_batch(BATCH))
 
 
-RUNS = {"run": resumable_run, "bert_run": resumable_bert, "muon_run": resumable_muon}
+RUNS = {
+    "run": resumable_run,
+    "ordered_run": resumable_in_order,
+    "bert_run": resumable_bert,
+    "muon_run": resumable_muon,
+}
 
 
 def vocabulary_ids(vocabulary):
@@ -276,3 +303,16 @@ def table_batches(folder):
     tokenizer = ksl.data.Tokenizer.train(corpus, vocabulary_size=280, **options)
     data = ksl.data.PretrainingDataset(corpus, tokenizer, sequence_length=24, whole_words=True, **options)
     return [data.token_counts, data[0][0]["token_ids"]]
+
+
+def any_script_tokenizer(cache):
+    """Trains it, or opens it from the cache."""
+    corpus = ksl.data.Corpus.from_texts([MARKED_TEXT])
+    return ksl.data.WordPieceTokenizer.train(corpus, vocabulary_size=60, cache=cache, verbose=False)
+
+
+def quantized_classifier():
+    model, x = bert(models.BertClassifier, num_classes=2)
+    randomize(model)
+    model.quantize(config=keras.quantizers.Int8QuantizationConfig(activation_quantizer=None))
+    return model, x

@@ -67,10 +67,29 @@ def store_table_cache(path):
     table = 'id,text\n1,"Am 3. Mai regnete es. Die Katze schlief, lange."\n2,Es war kalt. Das Café schloss.\n'
     (path / "texts.csv").write_bytes(table.encode())
     batches = objects.table_batches(path)
-    for entry in (path / "cache").iterdir():
-        if entry.is_file():  # locks belong to this machine
-            entry.unlink()
+    remove_locks(path / "cache")
     return batches
+
+
+def store_any_script_tokenizer(path):
+    tokenizer = objects.any_script_tokenizer(path / "cache")
+    tokenizer.save_pretrained(path)
+    remove_locks(path / "cache")
+    return keras.tree.flatten(tokenizer([objects.MARKED_TEXT]))
+
+
+def remove_locks(cache):
+    """They belong to this machine."""
+    for entry in cache.iterdir():
+        if entry.is_file():
+            entry.unlink()
+
+
+def store_quantized(path):
+    model, x = objects.quantized_classifier()
+    path.mkdir()
+    model.save(path / "model.keras")
+    return [model.predict_on_batch(x)]
 
 
 def store_vocabulary(path):
@@ -85,8 +104,9 @@ class StopInMidEpoch(keras.callbacks.Callback):
 
 
 def store_run(path):
-    objects.resumable_run(folder=path, callbacks=[StopInMidEpoch()])
-    return objects.resumable_run()
+    run = objects.RUNS[path.name]
+    run(folder=path, callbacks=[StopInMidEpoch()])
+    return run()
 
 
 def store_bert_run(path):
@@ -103,7 +123,10 @@ WRITERS = {
     "translator": store_translator,
     "table_cache": store_table_cache,
     "vocabulary": store_vocabulary,
+    "any_script_tokenizer": store_any_script_tokenizer,
+    "quantized": store_quantized,
     "run": store_run,
+    "ordered_run": store_run,
     "bert_run": store_bert_run,
     "muon_run": store_bert_run,
 }

@@ -82,6 +82,21 @@ def test_a_byte_level_tokenizer(path):
     assert_results(keras.tree.flatten(tokenizer(SENTENCES, SENTENCES[::-1])), path)
 
 
+@each("any_script_tokenizer")
+def test_a_tokenizer_for_any_script_and_its_cache(path, tmp_path):
+    cache = shutil.copytree(path / "cache", tmp_path / "cache")
+    for tokenizer in ksl.data.WordPieceTokenizer.from_pretrained(path), objects.any_script_tokenizer(cache):
+        assert_results(keras.tree.flatten(tokenizer([objects.MARKED_TEXT])), path)
+    assert len(list(cache.glob("*/"))) == len(list(path.glob("cache/*/")))  # no entry was made again
+
+
+@each("quantized")
+def test_a_quantized_model(path):
+    model = keras.saving.load_model(path / "model.keras")
+    assert model.head.quantization_mode == "int8"
+    assert_results([model.predict_on_batch(objects.BATCH)], path)
+
+
 @each("translator")
 @pytest.mark.filterwarnings("ignore:.*translations were cut")  # its weights are random
 def test_a_translator_still_knows_its_tokenizer(path):
