@@ -138,6 +138,8 @@ else:  # pooling over frequency helps with voices whose resonances are higher or
         layers.Reshape((-1, BANDS // 6 * 32)),
     ]
     recurrent = ksl.layers.BRNN(ksl.layers.PeepholeLSTM(64, return_sequences=True))
+# A live model starts out predicting blanks, or it may settle for guessing words before it has heard them.
+first_bias = keras.initializers.Constant([4.0 * args.live] + [0.0] * (len(labels) - 1))
 model = keras.Sequential(
     [
         keras.Input((None, BANDS)),
@@ -148,7 +150,7 @@ model = keras.Sequential(
         layers.Dropout(0.1),
         recurrent,
         layers.Dropout(0.1),
-        layers.Dense(len(labels)),
+        layers.Dense(len(labels), bias_initializer=first_bias),
     ]
 )
 
