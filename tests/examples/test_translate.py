@@ -115,19 +115,21 @@ def test_it_learns_and_the_saved_model_translates_a_file(run, counting, tmp_path
 
 
 @pytest.mark.slow
-def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(run, counting, monkeypatch):
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, monkeypatch):
+    # All batches have one shape, since with several TensorFlow resumes only up to rounding.
+    (tmp_path / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in COUNTING[:80]), "utf-8")
     end_epoch = ksl.callbacks.Resume.on_epoch_end
 
     def kill(self, epoch, logs=None):
-        if epoch == 9:  # after 110 steps, and so after a checkpoint
+        if epoch == 10:  # after 110 steps, and so after a checkpoint
             raise KeyboardInterrupt
         end_epoch(self, epoch, logs)
 
-    run("translate", *SMALL, "--epochs", 11, "--output", "whole")
+    run("translate", *SMALL, "--epochs", 12, "--output", "whole")
     with monkeypatch.context() as patch:
         patch.setattr(ksl.callbacks.Resume, "on_epoch_end", kill)
         with pytest.raises(KeyboardInterrupt):
-            run("translate", *SMALL, "--epochs", 11, "--output", "killed")
-    assert "Resuming from" in run("translate", *SMALL, "--epochs", 11, "--output", "killed")
+            run("translate", *SMALL, "--epochs", 12, "--output", "killed")
+    assert "Resuming from" in run("translate", *SMALL, "--epochs", 12, "--output", "killed")
     whole, killed = (keras.saving.load_model(f"{name}/model.keras") for name in ("whole", "killed"))
     np.testing.assert_equal(killed.get_weights(), whole.get_weights())
