@@ -32,8 +32,8 @@ class Masked(keras.Layer):
     Each sequence gets the result that the layer would give it alone, with any stride, dilation and padding
     mode, wherever the sequence's padding is and whatever values it holds. A layer that keeps the length
     leaves each time step in its place. After any other layer the results come first and the padding last, and
-    a sequence that is too short for one window is all padding. The output is zero at padding. The weights are
-    the wrapped layer's.
+    a sequence that is too short for one window is all padding. As in Keras, the padded batch must be long
+    enough for one window. The output is zero at padding. The weights are the wrapped layer's.
 
     Time is axis 1, so pass an image as (batch, width, height, channels). Its mask has the shape (batch,
     width, height), which `Masking` produces and `BatchNormalization` needs. A column is padding if all its
