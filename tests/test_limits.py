@@ -76,13 +76,14 @@ def test_an_absurd_size(name):
         ABSURD[name]()
 
 
+# `ru_maxrss` would start from the peak of the process that runs the tests.
 PEAK = """
-import contextlib, resource
+import contextlib
 from tests.test_limits import ABSURD
 for call in ABSURD.values():
     with contextlib.suppress(ValueError):
         call()
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
