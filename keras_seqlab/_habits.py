@@ -4,6 +4,8 @@ No layer, loss or metric sees enough to do it alone, so importing this module wr
 Other models are left as they are.
 """
 
+import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -69,14 +71,16 @@ def lost_masks(model: keras.Model) -> list[str]:
     parts = _internals.layers_in(model)
     dropping = [part for part in parts if type(part) is keras.layers.TimeDistributed]
     dropping = [layer for layer in dropping if not layer.supports_masking]
-    if not any(layer in dropping for part in [model, *parts] for layer in _given_a_mask(part)):
-        return []
+    masked = [layer for part in [model, *parts] for layer in _given_a_mask(part)]
+    # Those after the first would get the mask once that one is mended.
+    dropping = list(itertools.dropwhile(lambda layer: layer not in masked, dropping))
     return [
         f"The TimeDistributed '{layer.name}' drops the mask, so the later layers, the loss and the metrics "
         "count padding. A `Dense` treats each time step alone anyway, so use it without the wrapper, which "
         "has no weights of its own. For another layer, set `supports_masking = True` on the wrapper, and "
-        "again after each `load_model`."
-        for layer in dropping  # the later ones would get the mask once the first is mended
+        "again after each `load_model`. If the mask has a further axis, such as the characters of each "
+        "word, give the next layer a `mask=` of shape (batch, time) instead."
+        for layer in dropping
     ]
 
 
@@ -91,8 +95,11 @@ def _warn_of_a_spent_schedule(model: keras.Model, arguments: dict[str, Any]) -> 
     schedule = _internals.schedule_of(getattr(model, "optimizer", None))
     if not _is_ours(schedule) or (total := getattr(schedule, "total_steps", None)) is None:
         return
-    # A resumed run repeats the same call, so the batches that are done are not added to those planned.
-    if _batches_planned(arguments) > 1.1 * total or _internals.batches_done(model.optimizer) >= total:
+    # A resumed run repeats the whole call, so the batches that are done are among those planned.
+    kinds = [kind for each in tree.flatten(arguments.get("callbacks")) for kind in type(each).__mro__]
+    resumes = any(kind.__name__ in ("Resume", "BackupAndRestore") for kind in kinds)
+    done = 0 if resumes else _internals.batches_done(model.optimizer)
+    if done >= total or done + _batches_planned(arguments) > 1.1 * total:
         warnings.warn(
             f"The learning rate is 0 after `total_steps={total}` batches, and this training goes on beyond "
             "them without learning anything. Compile with a new optimizer whose `total_steps` counts the "
@@ -105,8 +112,11 @@ def _batches_planned(arguments: dict[str, Any]) -> float:
     """About how many batches a call of `fit` trains on, or 0 if that is unknown."""
     x: Any = arguments.get("x")
     epochs = arguments.get("epochs", 1) - arguments.get("initial_epoch", 0)
-    if (steps := arguments.get("steps_per_epoch")) or isinstance(x, keras.utils.PyDataset):
-        return epochs * (steps or x.num_batches or 0)
+    if steps := arguments.get("steps_per_epoch"):
+        return epochs * steps
+    if not tree.is_nested(x) and not hasattr(x, "shape"):  # it yields batches
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return epochs * len(x)
     shape: Any = getattr(next(iter(tree.flatten(x)), None), "shape", ())
     if "epochs" not in arguments or not len(shape):  # `train_on_batch` takes any number of examples
         return 0

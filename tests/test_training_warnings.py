@@ -45,16 +45,19 @@ def test_a_mask_that_time_distributed_drops_is_told_once(layout):
     assert told(mask_zero=False)[0] == told(kind=keras.layers.GRU)[0] == 0
 
 
-@pytest.mark.filterwarnings("error:The TimeDistributed 'second'")
+@pytest.mark.filterwarnings("error:The TimeDistributed 'early'", "error:The TimeDistributed 'second'")
 def test_a_later_wrapper_is_named_too():
     wrappers = [
         keras.layers.TimeDistributed(keras.layers.Dense(2), name=name) for name in ("first", "second")
     ]
     for wrapper in wrappers:
         wrapper.supports_masking = False
-    model = keras.Sequential([keras.layers.Masking(), ksl.layers.GRU(2, return_sequences=True), *wrappers])
+    early = keras.layers.TimeDistributed(keras.layers.Dense(2), name="early")  # it gets no mask
+    model = keras.Sequential(
+        [early, keras.layers.Masking(), ksl.layers.GRU(2, return_sequences=True), *wrappers]
+    )
     model.compile("sgd", "mse")
-    with pytest.raises(UserWarning, match="drops the mask"):
+    with pytest.raises(UserWarning, match="'second' drops the mask"):
         model.fit(np.ones((1, 3, 2)), np.ones((1, 3, 2)))
 
 
@@ -96,6 +99,17 @@ def test_training_past_the_end_of_the_schedule_is_told(arguments, batches):
     model.fit(**arguments, verbose=0)
     with pytest.raises(UserWarning, match=f"total_steps={batches}"):
         model.train_on_batch(ONES, ONES)
+
+
+@pytest.mark.filterwarnings("error:The learning rate is 0")
+@quick_on_torch_only
+def test_the_batches_of_an_earlier_fit_count_unless_the_run_resumes(tmp_path):
+    data, model = ksl.data.BucketedDataset(ONES, ONES[:, 0], batch_size=10), scheduled(6)
+    for _ in range(2):
+        model.fit(data, callbacks=[ksl.callbacks.Resume(tmp_path, data)], verbose=0)
+    with pytest.raises(UserWarning, match="total_steps=6"):
+        model.fit(data, verbose=0)
+    assert model.fit(((ONES, ONES) for _ in range(1)), verbose=0).epoch == [0]  # of unknown length
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

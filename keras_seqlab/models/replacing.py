@@ -117,7 +117,8 @@ class _Copier:
             _build_like(copy, layer)
             _move_state(layer, copy)
         copy.activity_regularizer = layer.activity_regularizer
-        copy.supports_masking |= layer.supports_masking  # which the user may have set by hand
+        if layer.supports_masking and not copy.supports_masking:  # the user has set it by hand
+            copy.supports_masking = True
         _internals.set_own_trainable(copy, layer.trainable)
         return copy
 
