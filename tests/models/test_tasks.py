@@ -8,7 +8,7 @@ import torch
 import keras_seqlab as ksl
 from keras_seqlab import _inference
 from keras_seqlab.models import BertClassifier, BertEncoder, BertPretrainer, BertSpanExtractor, BertTagger
-from tests.helpers import assert_close, masked, randomize
+from tests.helpers import assert_close, randomize
 from tests.models.peers import (
     PAIRS,
     POSITIONS,
@@ -155,8 +155,18 @@ def test_the_taggers_accuracy_counts_each_word_once_however_it_is_padded(models,
     for words, tags, length, weight in ((["a"], [0], 3, row_weight), (["a"] * 3, [1] * 3, 12, None)):
         x, y = model.make_dataset([words], [tags], TOKENIZER, lengths=[length])[0]
         x, y, logits = keras.tree.map_structure(keras.ops.convert_to_tensor, (x, y, np.eye(2)[0 * y]))
-        scores = model.compute_metrics(x, y, masked(logits, x["word_mask"]), weight)
+        scores = model.compute_metrics(x, y, logits, weight)
     assert_close(scores["accuracy"], expected)
+
+
+@pytest.mark.parametrize("crf", [False, True])
+def test_the_taggers_metrics_take_the_result_of_predict(models, crf):
+    model = BertTagger(models["encoder"], 2, crf=crf)
+    model.compile()
+    x, y = model.make_dataset([["a"] * 2, ["a"] * 3], [[0, 1], [1, 1, 0]], TOKENIZER, lengths=[9])[0]
+    expected = model.test_on_batch(x, y, return_dict=True)["accuracy"]
+    model.reset_metrics()
+    assert_close(model.compute_metrics(x, y, model.predict_on_batch(x))["accuracy"], expected)
 
 
 @pytest.mark.slow

@@ -178,6 +178,13 @@ class BertTagger(BertTask):
         words = _real(inputs, "word_mask")
         return self.crf.compute_mask(None, words) if self._has_crf else words
 
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Config:
+        """As in Keras. Only words count, even if `y_pred` comes without its mask, as from `predict`."""
+        if not keras.tree.is_nested(y_pred) and _masks.attached_to(y_pred) is None:
+            x, y_pred = keras.tree.map_structure(ops.convert_to_tensor, (x, y_pred))
+            y_pred = _masks.attach(ops.copy(y_pred), self.compute_mask(x, None))
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
     def make_dataset(
         self,
         sentences: Iterable[Iterable[str]],
