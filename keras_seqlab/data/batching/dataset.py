@@ -98,7 +98,7 @@ class BucketedDataset(keras.utils.PyDataset):
         self.batch_size = _checks.count("batch_size", batch_size, minimum=1)
         self._seed = _checks.count("seed", seed, minimum=0)
         self._shuffle, self._augment = shuffle, augment
-        self._keeps_order = y is None or not shuffle
+        self._keeps_order, self._keeps_order_in_fit = y is None or not shuffle, not shuffle
         if y is None and (sample_weight is not None or class_weight is not None):
             raise ValueError(
                 "`sample_weight` and `class_weight` apply to the targets, but there is no `y`. Pass it too."
@@ -183,7 +183,7 @@ class BucketedDataset(keras.utils.PyDataset):
     def on_epoch_end(self) -> None:
         # `fit` calls this before its first epoch too. A model with `add_loss` trains without targets.
         if (call := _internals.trainer_call()) is not None and call.method == "fit":
-            self._keeps_order = not self._shuffle
+            self._keeps_order = self._keeps_order_in_fit
         self._epochs.end(len(self))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -278,7 +278,7 @@ class BucketedDataset(keras.utils.PyDataset):
             "batch_size": self.batch_size,
             "lengths": self.lengths,
             "shuffle": self._shuffle,
-            "keeps order": not self._shuffle,
+            "keeps order": self._keeps_order_in_fit,
             "augment": self._augment is not None,
             "seed": self._seed,
             "digest of the rows": digest(row for column in tree.flatten(self._parts) for row in column.rows),

@@ -73,6 +73,7 @@ class PairDataset(BucketedDataset):
             use_multiprocessing=use_multiprocessing,
             max_queue_size=max_queue_size,
         )
+        self._keeps_order_in_fit = True  # it deals its own batches, which are never grouped by length
         self._examples, self._replicas = examples, 1
         self._longest = np.array([max(len(text["token_ids"]) for text in each.texts) for each in examples])
         self._mean_length = self._steps.mean()
