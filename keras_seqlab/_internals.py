@@ -248,6 +248,11 @@ def as_if_in(layer: Any, dtype: str) -> Any:
     return stand_in_for(layer, _dtype_policy=keras.DTypePolicy(dtype))
 
 
+def with_sorted_keys(nested: Any) -> Any:
+    """On PyTorch, Keras 3.15 flattens a dictionary inside another in the order in which it was written."""
+    return tree.traverse(lambda _: None, nested)
+
+
 def batches_done(optimizer: Any) -> int:
     """The count that a schedule sees. The public `iterations` leaves out the batches that accumulate."""
     return int(keras.ops.convert_to_numpy(getattr(optimizer, "inner_optimizer", optimizer)._iterations))

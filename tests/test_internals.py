@@ -289,6 +289,10 @@ def test_class_weights_on_a_tagger_are_told(method):
     getattr(classifier, method)(x, np.eye(3), class_weight={0: 1, 1: 5})
 
 
+def test_with_sorted_keys():
+    assert keras.tree.flatten(_internals.with_sorted_keys([{"x": {"b": 2, "a": 1}}])) == [1, 2]
+
+
 def test_schedule_of():
     schedule = keras.optimizers.schedules.CosineDecay(0.1, 5)
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(schedule))

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from keras import ops, tree
 
+from keras_seqlab import _internals
 from keras_seqlab._types import Nested, Tensor
 
 _VARIES = object()  # in the place of a value that each turn computes anew
@@ -32,11 +33,12 @@ def is_recording() -> bool:
 def replayed_loop(goes_on: Callable[..., Tensor], turn: Callable[..., Nested], state: tuple) -> Nested:
     if not goes_on(*state):
         return state
+    state = _internals.with_sorted_keys(state)
     # One tensor may stand in two places, so each gets an object of its own. Every turn has the same layout.
     parts = [part.detach().contiguous() for part in tree.flatten(state)]
     structure, kinds = tree.map_structure(lambda _: 0, state), [(x.shape, x.dtype) for x in parts]
     with _Record(parts) as record:
-        state = tuple(turn(*tree.pack_sequence_as(structure, parts)))
+        state = _internals.with_sorted_keys(tuple(turn(*tree.pack_sequence_as(structure, parts))))
         again, parts = goes_on(*state), [part.contiguous() for part in tree.flatten(state)]
     if not record.is_whole or kinds != [(x.shape, x.dtype) for x in parts]:
         return ops.while_loop(goes_on, turn, state)

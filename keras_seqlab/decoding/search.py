@@ -334,6 +334,7 @@ def _repeat(name: str, parts: Nested, rows: int, times: int) -> Nested:
 
 def _like(state: Nested, new: Nested) -> Nested:
     """`new` in the containers and dtypes of `state`. A compiled loop would tell a list from a tuple."""
+    state, new = _internals.with_sorted_keys(state), _internals.with_sorted_keys(new)
     before, after = tree.flatten(state), tree.flatten(new)
     shapes = [[tuple(part.shape) for part in parts] for parts in (before, after)]
     if shapes[0] != shapes[1]:

@@ -172,3 +172,13 @@ def test_any_turn_gives_what_the_plain_loop_gives(turn, is_replayed):
     (found, calls), (wanted, _) = run(_backend.replayed_loop), run(ops.while_loop)
     assert_close(found, wanted)
     assert calls == (1 if is_replayed else 5)
+
+
+@pytest.mark.contract
+def test_the_keys_of_a_nested_state_may_change_their_order():
+    def turn(index, state):
+        return index + 1, {"own": {"a": state["own"]["a"] + 1, "b": state["own"]["b"] * 2}}
+
+    first = torch.zeros(()), {"own": {"b": torch.ones(1), "a": torch.zeros(1)}}
+    _, last = _backend.replayed_loop(lambda index, _: index < 4, turn, first)
+    assert (last["own"]["a"].item(), last["own"]["b"].item()) == (4, 16)

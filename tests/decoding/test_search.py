@@ -211,3 +211,17 @@ def test_a_wrong_decoder_is_named(state, step, message):
 def test_an_unbuilt_model_is_named():
     with pytest.raises(ValueError, match="'scores' is not built"):
         Search(None, None, model=keras.layers.Dense(5, name="scores"))(TABLES, max_length=2)
+
+
+@pytest.mark.contract
+def test_the_keys_of_a_nested_state_may_come_back_in_another_order():
+    def start(inputs, max_length):
+        return {"own": {"step": ops.ones((1,), "int32"), "next": ops.full((1,), 3, "int32")}}, ()
+
+    def step(token_ids, index, state, context):
+        own = state["own"]
+        return 9 * ops.one_hot(own["next"], 9), {
+            "own": {"next": own["next"] + own["step"], "step": own["step"]}
+        }
+
+    assert Search(start, step, from_logits=True)(np.zeros(1), max_length=4).tolist() == [[3, 4, 5, 6]]
