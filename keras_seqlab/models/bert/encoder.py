@@ -386,7 +386,8 @@ class BertEncoder(Model):
 
         x = embed(self.token_embedding, "token_ids", "Use the tokenizer that this model was made for.")
         if self.segment_embedding is not None:
-            x = x + embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more.")
+            # The tables may differ in dtype, which TensorFlow's own `+` refuses.
+            x = ops.add(x, embed(self.segment_embedding, "segment_ids", "Raise `num_segments` for more."))
         if self.position_embedding is not None:
             x = run(self, self.position_embedding, x, mask=layout.mask, positions=layout.packed_positions())
         x = run(self, self._embedding_dropout, run(self, self.embedding_norm, x), training=training)
