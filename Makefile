@@ -93,8 +93,8 @@ $(HUB)/installed: $(DEV)/installed
 $(FLOORS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	grep -oE '"[a-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' > $(@D)/floors.txt
-	$(INSTALL) --constraint $(@D)/floors.txt --editable ".[jax,torch,fast,images,ngrams,onnx,plots]" \
-		ai-edge-litert hypothesis pytest transformers
+	$(INSTALL) --constraint $(@D)/floors.txt --editable ".[jax,torch,bleu,fast,images,ngrams,onnx,plots]" \
+		ai-edge-litert hypothesis pytest sentence-transformers transformers
 	touch $@
 
 .venv-%/installed: pyproject.toml
